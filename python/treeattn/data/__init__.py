@@ -1,0 +1,1 @@
+"""Readers and the column encoder. Nothing in this package imports torch."""

@@ -1,0 +1,1 @@
+"""The hardened model. Nothing in this package imports torch."""

@@ -1,0 +1,82 @@
+"""The parts of a hardened model as plain arrays: what training builds and the byte format stores.
+
+A row is `n_columns` float32 numbers. A category is its index, and a missing value is NaN.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Task(IntEnum):
+    CLASSES = 0  # the first highest score wins; a single score is class 1 where it is above 0
+    BITS = 1  # each output is true where its score is above 0
+    VALUES = 2
+
+
+class Kind(IntEnum):
+    ABOVE = 0  # feature > value
+    EQUALS = 1  # feature == value, so false for a missing or unknown category
+    MISSING = 2  # feature is NaN
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The propositions about a row that slots can read, one per index."""
+
+    feature: NDArray[np.int32]  # a column, or `n_columns + p` for projection p (ABOVE only)
+    kind: NDArray[np.uint8]
+    value: NDArray[np.float32]  # a whole number for a projection
+    if_missing: NDArray[np.bool_]  # what ABOVE says of NaN
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Integer features in front of the conditions.
+
+    q_i = clamp(floor(row[columns_i] * 2**exponent_i) - offset_i, -127, 127), or fill_i for NaN
+    feature_p = (sum_i weights_pi * q_i + bias_p) >> shift_p
+    """
+
+    columns: NDArray[np.int32]  # [I], ascending
+    exponent: NDArray[np.int8]  # [I]
+    offset: NDArray[np.int32]  # [I], at most 2**24 in size
+    fill: NDArray[np.int8]  # [I]
+    weights: NDArray[np.int8]  # [P, I]
+    bias: NDArray[np.int32]  # [P]
+    shift: NDArray[np.uint8]  # [P]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A binary tree of any shape: n >= 0 inner nodes, of which node 0 is the root, and n + 1 leaves.
+
+    With `z_k = conditions[condition_k] XOR negate_k`, a node goes right where the chain
+    `z_0 op (z_1 op (... op TRUE))` holds; `op` is AND where `boundary_k` is set and OR elsewhere.
+    """
+
+    children: NDArray[np.int32]  # [n, 2] left and right: a later node, or `~leaf`
+    condition: NDArray[np.int32]  # [n, K]; -1 marks the unused slots at the end of a chain
+    negate: NDArray[np.bool_]  # [n, K]
+    boundary: NDArray[np.bool_]  # [n, K]
+    leaves: NDArray[np.int32]  # [n + 1, V]
+    scale: int = 1  # from 1 to 255
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Trees whose integer scores add: `scores = bias + sum_t scale_t * leaves_t[leaf reached]`.
+
+    `origin + unit * scores` is the value, or the logits of the classes or bits.
+    """
+
+    task: Task
+    n_columns: int
+    conditions: Conditions
+    trees: tuple[Tree, ...]
+    bias: NDArray[np.int32]  # [V]
+    unit: NDArray[np.float32]  # [V], positive; all equal unless the task is VALUES
+    origin: NDArray[np.float64]  # [V]; zero unless the task is VALUES
+    projection: Projection | None = None

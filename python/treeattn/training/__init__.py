@@ -1,0 +1,1 @@
+"""From data to a trained layer, and from there to the best hard model."""
