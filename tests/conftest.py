@@ -1,3 +1,5 @@
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,3 +16,17 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no shared folder beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds an outside program. Its absence skips, or fails with TREEATTN_REQUIRE_TOOLS=1."""
+
+    def find(name):
+        path = shutil.which(name)
+        if path is None:
+            required = os.environ.get("TREEATTN_REQUIRE_TOOLS") == "1"
+            (pytest.fail if required else pytest.skip)(f"{name} is not installed")
+        return path
+
+    return find

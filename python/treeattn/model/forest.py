@@ -51,7 +51,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Tree:
-    """A binary tree of any shape: n >= 0 inner nodes, of which node 0 is the root, and n + 1 leaves.
+    """A binary tree of any shape: n >= 0 inner nodes, with node 0 as the root, and n + 1 leaves.
 
     With `z_k = conditions[condition_k] XOR negate_k`, a node goes right where the chain
     `z_0 op (z_1 op (... op TRUE))` holds; `op` is AND where `boundary_k` is set and OR elsewhere.
