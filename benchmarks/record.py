@@ -1,0 +1,23 @@
+"""Writes a benchmark's results as JSON, with the machine and the versions that gave them."""
+
+import json
+import os
+import platform
+from importlib.metadata import distributions
+from pathlib import Path
+
+import torch
+
+PACKAGES = {"torch", "numpy", "scikit-learn", "lightgbm", "lleaves", "tl2cgen", "onnxruntime"}
+
+
+def record(path: Path, results: object) -> None:
+    machine = {
+        "cpu": torch.cpu.get_capabilities()["cpu_name"],
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "packages": {d.name: d.version for d in distributions() if d.name in PACKAGES},
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
