@@ -1,0 +1,50 @@
+"""The definition of the soft tree, in plain log-domain PyTorch. It runs on any device.
+
+B rows, X inputs, T trees of N nodes and L = N + 1 leaves, K slots to a node, V outputs.
+`treeattn.functional` has the same functions on native kernels.
+"""
+
+import torch
+from torch import Tensor
+
+from treeattn import logic
+
+
+def gate(x: Tensor, select: Tensor, negate: Tensor, boundary: Tensor) -> Tensor:
+    """Each node's belief in going right, `[B, T, N, 2]`: select, negate, compare."""
+    x = logic.from_bits(x, select.dtype) if x.dtype == torch.bool else x.log_softmax(-1)
+    joint = select.log_softmax(-1).unsqueeze(-1) + x[..., None, None, None, :, :]
+    slots = logic.xor(logic.logsum(joint, -2), logic.belief(negate))
+    return logic.at_least(slots, logic.belief(boundary))
+
+
+def split(branches: Tensor) -> Tensor:
+    """Branches `[B, T, N, 2]` in heap order to each leaf's log-attention, `[B, T, L]`."""
+    level = torch.zeros_like(branches[..., :1, 0])
+    while (width := level.shape[-1]) <= branches.shape[-2]:
+        level = (level.unsqueeze(-1) + branches[..., width - 1 : 2 * width - 1, :]).flatten(-2)
+    return level
+
+
+def attention(x: Tensor, select: Tensor, negate: Tensor, boundary: Tensor) -> Tensor:
+    """Each leaf's log-attention, `[B, T, L]`."""
+    return split(gate(x, select, negate, boundary))
+
+
+def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
+    """Each tree's output, `[B, T, V]`. Leaves `[T, L, V]` are log-values, or reals if `mean`."""
+    weights = split(branches).unsqueeze(-1)
+    return (weights.exp() * leaves).sum(-2) if mean else logic.logsum(weights + leaves, -2)
+
+
+def tree(
+    x: Tensor,
+    select: Tensor,
+    negate: Tensor,
+    boundary: Tensor,
+    leaves: Tensor,
+    *,
+    mean: bool = False,
+) -> Tensor:
+    """Each tree's output, `[B, T, V]`."""
+    return traverse(gate(x, select, negate, boundary), leaves, mean=mean)
