@@ -7,5 +7,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+# Outside a Python build there is only inference, which needs neither Python nor torch.
+if(NOT SKBUILD)
+  include(cmake/engine.cmake)
+  return()
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+include(cmake/engine.cmake)

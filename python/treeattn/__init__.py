@@ -9,6 +9,7 @@ from typing import Any
 _SUBMODULES = ("functional", "logic", "ops", "reference")
 _HOMES = {
     "Model": "treeattn.model",
+    "get_include": "treeattn.model",
     "read_function": "treeattn.data.function_files",
 }
 

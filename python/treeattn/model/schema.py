@@ -17,3 +17,4 @@ class Schema:
     outputs: tuple[str, ...]  # the target's name, or one name for each bit or value
     labels: tuple[Label, ...] | None = None  # the classes, in score order
     named: bool = False  # whether the columns' names are the user's, and so matched at prediction
+    beliefs: bool = False  # whether the hardened module took beliefs, as `to_torch()` then does

@@ -1,0 +1,177 @@
+"""The hardened model: its bytes, its names, and what can be done with them."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeattn import _engine
+from treeattn.model import files
+from treeattn.model.files import StrPath
+from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
+from treeattn.model.header import to_header
+from treeattn.model.rows import project, to_rows
+from treeattn.model.schema import Column, Schema
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def nbytes(forest: Forest) -> int:
+    """`Model(forest).nbytes`, without preparing the model for prediction."""
+    return len(_engine.encode(forest))
+
+
+class Model:
+    """A forest of hard trees with integer scores, and the names of its columns and labels.
+
+    `X` is an array, a list of rows, a DataFrame or a dict of columns. `threads` is a ceiling;
+    0 stands for all the CPUs that the process may use.
+    """
+
+    def __init__(self, forest: Forest, schema: Schema | None = None) -> None:
+        self.__setstate__((_engine.encode(forest), schema))
+
+    def __getstate__(self) -> tuple[bytes, Schema]:
+        return self._bytes, self._schema
+
+    def __setstate__(self, state: tuple[bytes, Schema | None]) -> None:
+        self._bytes, schema = state
+        self._engine = _engine.Engine(self._bytes)
+        if self._engine.nbytes != len(self._bytes):
+            raise ValueError("other data follows the model: it was altered")
+        self.task = Task(self._engine.task)
+        self._schema = self._plain_schema() if schema is None else self._checked(schema)
+        self._origin, self._unit = self._engine.calibration()
+        self._labels = _label_array(self._schema.labels)
+        self._all_numbers = all(column.categories is None for column in self._schema.columns)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model of {self.task.name.lower()}: {len(self.schema.columns)} columns, "
+            f"{self._engine.n_trees} trees, {self.n_nodes} nodes, {self.nbytes} bytes>"
+        )
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Model":
+        """Reads a model file, or an exported .bin, which has no names. It runs no code."""
+        model = cls.__new__(cls)
+        try:
+            model.__setstate__(files.unpack(Path(path).read_bytes()))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        return model
+
+    def save(self, path: StrPath) -> None:
+        """Writes the model file. If that fails, an earlier file is intact."""
+        files.write_atomically(path, files.pack(self._bytes, self._schema))
+
+    def export(self, path: StrPath) -> None:
+        """Writes the bare bytes (.bin) or a self-contained C++ header (.h), by the suffix."""
+        path = Path(path)
+        if path.suffix == ".bin":
+            content = self._bytes
+        elif path.suffix in (".h", ".hpp"):
+            content = to_header(path.stem, self._bytes, self.forest, self._schema).encode()
+        else:
+            raise ValueError(f"cannot export to {path.name!r}: the name must end in .h or .bin")
+        files.write_atomically(path, content)
+
+    def to_bytes(self) -> bytes:
+        """What the C++ header reads: everything but the names and labels."""
+        return self._bytes
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._bytes)
+
+    @property
+    def n_nodes(self) -> int:
+        """The number of inner nodes."""
+        return self._engine.n_nodes
+
+    @cached_property
+    def forest(self) -> Forest:
+        """The parts as stored: nodes and leaves in level order, and nothing that is unused."""
+        fields = self._engine.forest_fields()
+        projection = fields["projection"]
+        parts = {
+            "task": self.task,
+            "conditions": Conditions(**fields["conditions"]),
+            "trees": tuple(Tree(**tree) for tree in fields["trees"]),
+            "projection": None if projection is None else Projection(**projection),
+        }
+        return Forest(**fields | parts)
+
+    def predict(self, X: Any, *, threads: int = 0) -> np.ndarray:
+        """Labels [B], bits [B, V] as booleans, or values: [B] for one output, else [B, V]."""
+        if self.task is Task.CLASSES:
+            classes = self._engine.classes(self._rows(X), threads)
+            return classes if self._labels is None else self._labels[classes]
+        if self.task is Task.BITS:
+            return self.scores(X, threads=threads) > 0
+        values = self.values(X, threads=threads)
+        return values[:, 0] if values.shape[1] == 1 else values
+
+    def predict_proba(self, X: Any, *, threads: int = 0) -> NDArray[np.float64]:
+        """The probability of each class, in the order of `schema.labels`, or of each bit."""
+        if self.task is Task.VALUES:
+            raise ValueError("a regression model has no probabilities; use predict")
+        logits = self.values(X, threads=threads)
+        if self.task is Task.BITS:
+            return np.exp(-np.logaddexp(0, -logits))
+        if logits.shape[1] == 1:
+            logits = np.hstack([np.zeros_like(logits), logits])
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    def scores(self, X: Any, *, threads: int = 0) -> NDArray[np.int32]:
+        """The integer scores [B, V], which are the same in every engine."""
+        return self._engine.scores(self._rows(X), threads)
+
+    def values(self, X: Any, *, threads: int = 0) -> NDArray[np.float64]:
+        """The scores as real numbers [B, V]: a regression's values, or else logits."""
+        return self._origin + self._unit * self.scores(X, threads=threads)
+
+    def leaves(self, X: Any, *, threads: int = 0) -> NDArray[np.int32]:
+        """The leaf reached in each tree [B, T], as an index into `forest.trees[t].leaves`."""
+        return self._engine.leaves(self._rows(X), threads)
+
+    def projected(self, X: Any) -> NDArray[np.int32]:
+        """The features [B, P] of `forest.projection`."""
+        return project(self.forest.projection, self._rows(X))
+
+    def _rows(self, X: Any) -> NDArray[np.float32]:
+        # One row takes about a microsecond, so what needs no conversion goes straight through.
+        if type(X) is np.ndarray and X.dtype is _FLOAT32 and self._all_numbers:
+            return X
+        return to_rows(X, self._schema)
+
+    def _plain_schema(self) -> Schema:
+        n_outputs = 1 if self.task is Task.CLASSES else self._engine.n_outputs
+        return Schema(
+            tuple(Column(f"x{i}") for i in range(self._engine.n_columns)),
+            ("y",) if n_outputs == 1 else tuple(f"y{i}" for i in range(n_outputs)),
+        )
+
+    def _checked(self, schema: Schema) -> Schema:
+        n_columns, n_outputs = self._engine.n_columns, self._engine.n_outputs
+        if len(schema.columns) != n_columns:
+            raise ValueError(f"the schema has {len(schema.columns)} columns, not {n_columns}")
+        if self.task is not Task.CLASSES:
+            if len(schema.outputs) != n_outputs:
+                raise ValueError(f"the schema has {len(schema.outputs)} outputs, not {n_outputs}")
+        elif schema.labels is not None and len(schema.labels) != max(n_outputs, 2):
+            raise ValueError(f"the schema has {len(schema.labels)} labels, not {max(n_outputs, 2)}")
+        return schema
+
+
+def _label_array(labels: tuple | None) -> np.ndarray | None:
+    if labels is None:
+        return None
+    return np.array(labels, dtype=None if len(set(map(type, labels))) == 1 else object)

@@ -1,0 +1,156 @@
+"""From the user's table to the float32 rows that every engine reads."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeattn.model.forest import Projection
+from treeattn.model.schema import Column, Label, Schema
+
+_NUMERIC = "fiub"
+
+
+def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
+    """The [rows, columns] matrix of an array, a list of rows, a DataFrame or a dict of columns.
+
+    A category becomes its index; a missing value or an unknown category becomes NaN. Where the
+    schema is `named`, columns that have names are matched by them and extra ones are ignored.
+    A float32 array of numbers is returned as it is, without a copy.
+    """
+    if isinstance(table, Mapping) or hasattr(table, "columns"):
+        columns = _frame_columns(table, schema)
+    else:
+        matrix = _matrix(table, schema)
+        if matrix.dtype.kind in _NUMERIC and all(c.categories is None for c in schema.columns):
+            return _as_float32(matrix)
+        columns = list(matrix.T)
+    lengths = {len(values) for values in columns} or {len(table)}
+    if len(lengths) > 1:
+        raise ValueError(f"the columns differ in length: {min(lengths)} and {max(lengths)} rows")
+    rows = np.empty((lengths.pop(), len(columns)), np.float32, order="F")
+    for index, (values, column) in enumerate(zip(columns, schema.columns, strict=True)):
+        rows[:, index] = (
+            _numbers(values, column) if column.categories is None else _indices(values, column)
+        )
+    return rows
+
+
+def project(projection: Projection | None, rows: NDArray[np.float32]) -> NDArray[np.int32]:
+    """The [rows, projections] integer features of float32 rows."""
+    if projection is None:
+        return np.zeros((len(rows), 0), np.int32)
+    scaled = rows[:, projection.columns] * np.exp2(projection.exponent.astype(np.float64))
+    levels = np.clip(np.floor(scaled) - projection.offset, -127, 127)
+    levels = np.where(np.isnan(levels), projection.fill, levels)
+    sums = levels @ projection.weights.T.astype(np.float64)  # exact: whole numbers below 2**53
+    return (sums.astype(np.int32) + projection.bias) >> projection.shift
+
+
+def _check_width(width: int, schema: Schema) -> None:
+    if width != len(schema.columns):
+        raise ValueError(f"X has {width} columns, but the model takes {len(schema.columns)}")
+
+
+def _matrix(table: Any, schema: Schema) -> np.ndarray:
+    matrix = np.asanyarray(table)
+    if matrix.dtype.kind in "US" and not isinstance(table, np.ndarray):
+        matrix = np.array(table, dtype=object)  # keeps the numbers of a mixed list numbers
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"X must be a dense table of shape [rows, {len(schema.columns)}], but its shape is "
+            f"{list(matrix.shape)}; write one row as [row]"
+        )
+    _check_width(matrix.shape[1], schema)
+    return matrix if np.ma.isMaskedArray(matrix) else np.asarray(matrix)
+
+
+def _frame_columns(frame: Any, schema: Schema) -> list[Any]:
+    keys = list(frame if isinstance(frame, Mapping) else frame.columns)
+    if schema.named and any(isinstance(key, str) for key in keys):
+        places = _places([str(key) for key in keys], [column.name for column in schema.columns])
+    else:
+        _check_width(len(keys), schema)
+        places = list(range(len(keys)))
+    return [frame.iloc[:, at] if hasattr(frame, "iloc") else frame[keys[at]] for at in places]
+
+
+def _places(given: list[str], wanted: list[str]) -> list[int]:
+    if given == wanted:
+        return list(range(len(given)))
+    counts = Counter(given)
+    if absent := [name for name in wanted if counts[name] == 0]:
+        raise ValueError(f"X lacks the columns {_some(absent)}; it has {_some(given)}")
+    if repeated := [name for name in wanted if counts[name] > 1]:
+        raise ValueError(f"X has more than one column named {_some(repeated)}")
+    places = {name: at for at, name in enumerate(given)}
+    return [places[name] for name in wanted]
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return ", ".join(map(repr, names[:10])) + rest
+
+
+def _as_float32(values: np.ndarray) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        return np.ma.filled(values.astype(np.float32, copy=False), np.nan)
+
+
+def _is_missing(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    if value is None or (pandas is not None and (value is pandas.NA or value is pandas.NaT)):
+        return True
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
+
+
+def _numbers(values: Any, column: Column) -> NDArray[np.float32]:
+    array = np.asanyarray(values)
+    if array.dtype.kind in "Mm":  # dates count from 1970, and both count in seconds
+        array = (array - np.zeros((), array.dtype)) / np.timedelta64(1, "s")
+    if array.dtype.kind not in _NUMERIC:
+        try:
+            array = np.array([np.nan if _is_missing(v) else float(v) for v in array.tolist()])
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"column {column.name!r} must hold numbers: {error}") from None
+    return _as_float32(array)
+
+
+def _text(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _indices(values: Any, column: Column) -> NDArray[np.float32]:
+    """A value matches the category that equals it, or else the one that is written like it."""
+    categories: tuple[Label, ...] = column.categories or ()
+    index: dict[object, int] = {_text(label): at for at, label in enumerate(categories)}
+    index.update((label, at) for at, label in enumerate(categories))
+    array = np.array(values, dtype=object) if isinstance(values, list) else np.asanyarray(values)
+    items = array.tolist()
+    try:
+        present = [value for value in set(items) if not _is_missing(value)]
+    except TypeError as error:
+        raise ValueError(f"column {column.name!r} must hold categories: {error}") from None
+    if (
+        present
+        and array.dtype.kind in "fiu"
+        and categories
+        and not any(map(_is_number, categories))
+    ):
+        raise ValueError(
+            f"column {column.name!r} holds numbers, but the model takes categories such as "
+            f"{categories[0]!r}"
+        )
+    found = {value: index.get(value, index.get(_text(value), np.nan)) for value in present}
+    return np.array([found.get(value, np.nan) for value in items], np.float32)
+
+
+def _is_number(label: Label) -> bool:
+    try:
+        float(label)
+    except ValueError:
+        return False
+    return True
