@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treeattn import _engine
 from treeattn.model import files
+from treeattn.model.aiger import to_aiger
 from treeattn.model.files import StrPath
 from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
 from treeattn.model.header import to_header
@@ -68,14 +69,16 @@ class Model:
         files.write_atomically(path, files.pack(self._bytes, self._schema))
 
     def export(self, path: StrPath) -> None:
-        """Writes the bare bytes (.bin) or a self-contained C++ header (.h), by the suffix."""
+        """Writes the bare bytes (.bin), a self-contained C++ header (.h) or a circuit (.aig)."""
         path = Path(path)
         if path.suffix == ".bin":
             content = self._bytes
         elif path.suffix in (".h", ".hpp"):
             content = to_header(path.stem, self._bytes, self.forest, self._schema).encode()
+        elif path.suffix == ".aig":
+            content = to_aiger(self.forest, self._schema)
         else:
-            raise ValueError(f"cannot export to {path.name!r}: the name must end in .h or .bin")
+            raise ValueError(f"cannot export to {path.name!r}: it must end in .h, .bin or .aig")
         files.write_atomically(path, content)
 
     def to_bytes(self) -> bytes:
