@@ -34,3 +34,7 @@ def test_scores_leaves_and_features_match_the_plain_walk(forest):
     np.testing.assert_array_equal(model.leaves(rows), plain_leaves(model.forest, rows))
     features = [plain_projected(model.forest.projection, row) for row in rows.tolist()]
     assert model.projected(rows).tolist() == features
+    many = random_rows(forest, 1024)
+    np.testing.assert_array_equal(
+        model.scores(many), np.vstack([model.scores(r[None]) for r in many])
+    )

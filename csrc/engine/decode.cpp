@@ -52,8 +52,7 @@ std::vector<Slot> decode_chain(const Model& model, uint32_t node,
   return chain;
 }
 
-Forest::Tree decode_tree(const Model& model, uint32_t root, const std::vector<uint32_t>& used,
-                         std::vector<int32_t>& leaf_in_tree) {
+Forest::Tree decode_tree(const Model& model, uint32_t root, const std::vector<uint32_t>& used) {
   Forest::Tree tree{{}, {}, model.scale.signed_at(model.data, root)};
   std::vector<uint32_t> queue = {root};
   int32_t n_leaves = 0;
@@ -69,7 +68,7 @@ Forest::Tree decode_tree(const Model& model, uint32_t root, const std::vector<ui
       tree.leaves.resize(tree.leaves.size() + model.n_outputs);
       model.leaves.add_row(model.data, place - node, model.n_outputs, 1,
                            &tree.leaves[tree.leaves.size() - model.n_outputs]);
-      leaf_in_tree[place - node] = n_leaves++;
+      ++n_leaves;
     }
   }
   return tree;
@@ -77,7 +76,7 @@ Forest::Tree decode_tree(const Model& model, uint32_t root, const std::vector<ui
 
 }  // namespace
 
-Forest decode(const Model& model, std::vector<int32_t>* leaf_in_tree) {
+Forest decode(const Model& model) {
   Forest forest{};
   forest.task = model.task;
   forest.n_columns = model.n_columns;
@@ -93,11 +92,9 @@ Forest decode(const Model& model, std::vector<int32_t>* leaf_in_tree) {
     const float value = std::ldexp(static_cast<float>(c.mantissa), c.exponent);
     forest.conditions.push_back({c.kind, c.feature, value, c.kind == kAbove && c.if_missing});
   }
-  std::vector<int32_t> leaves(model.n_trees + model.n_nodes);
   for (uint32_t root = 0; root < model.n_trees; ++root) {
-    forest.trees.push_back(decode_tree(model, root, used, leaves));
+    forest.trees.push_back(decode_tree(model, root, used));
   }
-  if (leaf_in_tree != nullptr) *leaf_in_tree = std::move(leaves);
   return forest;
 }
 

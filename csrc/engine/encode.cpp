@@ -28,7 +28,7 @@ void check_tree(const Forest::Tree& tree, const Forest& forest) {
       require(!taken[n + 1 + child], "a node or leaf has two parents");
       taken[n + 1 + child] = true;
     }
-    require(tree.nodes[node].chain.size() <= kMaxChain, "a node has more than 255 slots");
+    require(tree.nodes[node].chain.size() <= kMaxChain, "a node has more than 64 slots");
     for (const Slot& slot : tree.nodes[node].chain) {
       require(slot.condition < forest.conditions.size(), "a slot's condition does not exist");
     }

@@ -56,8 +56,7 @@ inline void drop_padding(std::vector<Slot>& chain) {
 // Throws std::invalid_argument for a forest whose parts do not fit together.
 std::vector<uint8_t> encode(const Forest& forest);
 
-// Each tree's nodes and leaves come in level order. If given, `leaf_in_tree` receives the index
-// within its tree of each leaf that Model::walk can return.
-Forest decode(const Model& model, std::vector<int32_t>* leaf_in_tree = nullptr);
+// Each tree's nodes and leaves come in level order.
+Forest decode(const Model& model);
 
 }  // namespace treeattn

@@ -26,7 +26,7 @@ inline constexpr uint32_t kVersion = 1;
 inline constexpr uint32_t kMaxCount = 1 << 28;  // of trees, slots, conditions or leaf values
 inline constexpr uint32_t kMaxColumns = 1 << 24;
 inline constexpr uint32_t kMaxWidth = 1 << 16;  // of outputs, projections or projected columns
-inline constexpr uint32_t kMaxChain = 255;
+inline constexpr uint32_t kMaxChain = 64;
 inline constexpr int32_t kMaxMantissa = 1 << 24;
 
 enum class Status { ok, not_a_model, other_version, truncated, bad_checksum, malformed, overflow };

@@ -1,0 +1,321 @@
+// Runs a Program on one block of rows. Compiled once for each instruction set, with
+// TREEATTN_WIDTH as its vectors' bytes and TREEATTN_KERNEL as the function's name.
+//
+// A vector of a mask covers eight groups of kWidth rows. Bit g of byte j is in group g, and is the
+// row j % 4 * kWords + j / 4 of that group, so that widening bytes to words restores the order.
+#include "engine/program.h"
+#include "engine/vectors.h"
+
+#define TREEATTN_UNROLL _Pragma("GCC unroll 16")
+
+namespace treeattn {
+namespace {
+
+constexpr size_t kParts = kMaskBytes / kWidth;  // vectors in a mask, or in kLanes words
+static_assert(kMaskBytes == 4 * kLanes);
+
+// Transposes the kCount x kCount bit matrices that the vectors' bytes or nibbles form.
+template <size_t kCount>
+TREEATTN_VECTOR_INLINE void transpose_bits(Words (&v)[kCount]) {
+  TREEATTN_UNROLL
+  for (size_t step = 1; step < kCount; step *= 2) {
+    const uint32_t low = step == 1 ? 0x55555555 : step == 2 ? 0x33333333 : 0x0f0f0f0f;
+    TREEATTN_UNROLL
+    for (size_t i = 0; i < kCount; ++i) {
+      if (i & step) continue;
+      const Words change = ((v[i] >> step) ^ v[i + step]) & low;
+      v[i + step] ^= change;
+      v[i] ^= change << step;
+    }
+  }
+}
+
+TREEATTN_VECTOR_INLINE Words key_of(Words bits) {
+  const Words key = Ints(bits) < 0 ? bits : 0x80000000u - bits;
+  return key | Words(Floats(bits) != Floats(bits));
+}
+
+// Writes byte b of a group's four keys to out[b][group].
+template <typename Row, typename Key>
+TREEATTN_VECTOR_INLINE void slice_group(Row row, Key key, size_t first, Bytes (*out)[8],
+                                        size_t group) {
+  Bytes v[16], next[16];
+  TREEATTN_UNROLL
+  for (size_t j = 0; j < 16; ++j) {
+    const auto address = [&](size_t lane) {
+      return row(first + j % 4 * kWords + 4 * lane + j / 4);
+    };
+    v[j] = Bytes(key(load_lanes(address)));
+  }
+  TREEATTN_UNROLL
+  for (int round = 0; round < 4; ++round) {
+    TREEATTN_UNROLL
+    for (size_t j = 0; j < 8; ++j) {
+      next[2 * j] = zip<0>(v[j], v[j + 8]);
+      next[2 * j + 1] = zip<1>(v[j], v[j + 8]);
+    }
+    TREEATTN_UNROLL
+    for (size_t j = 0; j < 16; ++j) v[j] = next[j];
+  }
+  TREEATTN_UNROLL
+  for (size_t j = 0; j < 16; ++j) out[j][group] = v[j];
+}
+
+template <typename Row, typename Key>
+void slice(Row row, Key key, uint32_t needed_bytes, uint8_t* masks) {
+  for (size_t part = 0; part < kParts; ++part) {
+    Bytes bytes[16][8];
+    for (size_t group = 0; group < 8; ++group) {
+      slice_group(row, key, (8 * part + group) * kWidth, bytes, group);
+    }
+    for (uint32_t rest = needed_bytes; rest != 0; rest &= rest - 1) {
+      const size_t byte = __builtin_ctz(rest);
+      Words v[8];
+      TREEATTN_UNROLL
+      for (size_t i = 0; i < 8; ++i) v[i] = Words(bytes[byte][i]);
+      transpose_bits(v);
+      uint8_t* out = masks + (kFirstSliced + 8 * byte) * kMaskBytes + part * kWidth;
+      TREEATTN_UNROLL
+      for (size_t bit = 0; bit < 8; ++bit) store(out + bit * kMaskBytes, v[bit]);
+    }
+  }
+}
+
+void slice(const Stage& stage, const Program& program, const Block& block) {
+  const size_t column = stage.first_column, n_keys = program.projection.n_keys;
+  const float* const* rows = block.rows;
+  const uint32_t* keys = block.keys;
+  if (stage.source == Stage::kColumns) {
+    slice([=](size_t row) { return rows[row] + column; }, [](Words bits) { return key_of(bits); },
+          stage.needed_bytes, block.masks);
+  } else if (stage.source == Stage::kProjected) {
+    slice([=](size_t row) { return keys + row * n_keys + column; }, [](Words key) { return key; },
+          stage.needed_bytes, block.masks);
+  }
+}
+
+// The vector form of `quantize` in model.h.
+TREEATTN_VECTOR_INLINE Ints quantize(Floats x, const InputTile& tile, size_t lane) {
+  const Floats y = clamp(x * load<Floats>(tile.scale + lane), -0x1p25f, 0x1p25f);
+  Ints level = __builtin_convertvector(y, Ints);
+  const Ints underflowed = (level == 0) & (Words(x) > 0x80000000u);
+  level += (__builtin_convertvector(level, Floats) > y) | underflowed;
+  level = clamp(level - load<Ints>(tile.offset + lane), -127, 127);
+  return x != x ? load<Ints>(tile.fill + lane) : level;
+}
+
+void quantize_rows(const ProjectionProgram& p, const float* const* rows, int16_t* levels) {
+  for (size_t input = 0; input < p.n_inputs; ++input) {
+    for (size_t lane = 0; lane < kLanes; lane += kWords) {
+      Ints level[kProjectionRows];
+      TREEATTN_UNROLL
+      for (size_t r = 0; r < kProjectionRows; ++r) {
+        const Floats x = load<Floats>(rows[r] + p.inputs[input].first_column + lane);
+        level[r] = quantize(x, p.inputs[input], lane);
+      }
+      TREEATTN_UNROLL
+      for (size_t r = 0; r < kProjectionRows; ++r) {
+        store(levels + (r * p.n_inputs + input) * kLanes + lane,
+              __builtin_convertvector(level[r], NarrowedInts));
+      }
+    }
+  }
+}
+
+TREEATTN_VECTOR_INLINE void project_tile(const ProjectionProgram& p, size_t index,
+                                         const int16_t* levels, uint32_t* keys) {
+  const ProjectionTile& tile = p.tiles[index];
+  const int16_t* weights = p.weights + index * p.n_pairs * 2 * kLanes;
+  Ints sums[kParts][kProjectionRows];
+  TREEATTN_UNROLL
+  for (size_t i = 0; i < kParts * kProjectionRows; ++i) {
+    sums[i % kParts][i / kParts] = load<Ints>(tile.bias + i % kParts * kWords);
+  }
+  for (size_t pair = 0; pair < p.n_pairs; ++pair, weights += 2 * kLanes) {
+    TREEATTN_UNROLL
+    for (size_t r = 0; r < kProjectionRows; ++r) {
+      const Ints level = Ints{} + load<int32_t>(levels + r * p.n_inputs * kLanes + p.pairs[pair]);
+      TREEATTN_UNROLL
+      for (size_t part = 0; part < kParts; ++part) {
+        sums[part][r] += multiply_pairs(level, load<Ints>(weights + 2 * part * kWords));
+      }
+    }
+  }
+  const uint32_t first_bit = tile.first_bit, n_keys = p.n_keys;
+  keys += tile.first_column;
+  TREEATTN_UNROLL
+  for (size_t part = 0; part < kParts; ++part) {
+    const size_t lane = part * kWords;
+    const Ints low = load<Ints>(tile.low + lane), high = load<Ints>(tile.high + lane);
+    const Ints shift = load<Ints>(tile.shift + lane);
+    TREEATTN_UNROLL
+    for (size_t r = 0; r < kProjectionRows; ++r) {
+      const Words field = Words(clamp(sums[part][r] >> shift, low, high) - low);
+      uint32_t* at = keys + r * n_keys + lane;
+      store(at, first_bit == 0 ? field : load<Words>(at) | field << first_bit);
+    }
+  }
+}
+
+void project(const ProjectionProgram p, const Block& block) {
+  for (size_t row = 0; p.n_tiles != 0 && row < kBlockRows; row += kProjectionRows) {
+    quantize_rows(p, block.rows + row, block.levels);
+    for (size_t tile = 0; tile < p.n_tiles; ++tile) {
+      project_tile(p, tile, block.levels, block.keys + row * p.n_keys);
+    }
+  }
+}
+
+TREEATTN_VECTOR_INLINE Words read(const uint8_t* masks, Term term, size_t part) {
+  return load<Words>(masks + term.offset + part * kWidth) ^ term.flip;
+}
+
+TREEATTN_VECTOR_INLINE void write_indices(const Term* term, const uint8_t* masks, uint8_t* out) {
+  TREEATTN_UNROLL
+  for (size_t part = 0; part < kParts; ++part) {
+    Words v[4];
+    TREEATTN_UNROLL
+    for (size_t bit = 0; bit < 4; ++bit) v[bit] = read(masks, term[bit], part);
+    transpose_bits(v);
+    TREEATTN_UNROLL
+    for (size_t group = 0; group < 8; ++group) {
+      store(out + (8 * part + group) * kWidth, v[group % 4] >> (group & 4) & 0x0f0f0f0f);
+    }
+  }
+}
+
+// Returns the terms that follow.
+const Term* run_gates(const Gate* gate, size_t count, const Term* term, uint8_t* masks,
+                      uint8_t* indices) {
+  for (const Gate* end = gate + count; gate != end; ++gate) {
+    Words result[kParts];
+    if (gate->kind == Gate::kIndex) {
+      write_indices(term, masks, indices + gate->target);
+      term += 4;
+      continue;
+    }
+    TREEATTN_UNROLL
+    for (size_t part = 0; part < kParts; ++part) result[part] = read(masks, *term, part);
+    if (gate->kind == Gate::kSelect) {
+      TREEATTN_UNROLL
+      for (size_t part = 0; part < kParts; ++part) {
+        result[part] = (result[part] & read(masks, term[1], part)) |
+                       (~result[part] & read(masks, term[2], part));
+      }
+      term += 3;
+    } else {
+      for (const Term* last = term + gate->kind; ++term != last;) {
+        TREEATTN_UNROLL
+        for (size_t part = 0; part < kParts; ++part) {
+          result[part] = (result[part] ^ term->flip_result) & read(masks, *term, part);
+        }
+      }
+    }
+    uint8_t* out = masks + gate->target;
+    TREEATTN_UNROLL
+    for (size_t part = 0; part < kParts; ++part) store(out + part * kWidth, result[part]);
+  }
+  return term;
+}
+
+constexpr size_t kGroups = 4;  // of rows, whose sums stay in registers
+
+struct Lookups {
+  const Section* section;
+  const Run* run;
+  const uint32_t* offset;
+  const uint8_t* table;
+};
+
+// Adds the next section to one output's scores of kGroups groups. Bytes are summed in 16-bit
+// pairs, and the odd ones again alone, which tells the two apart afterwards.
+TREEATTN_VECTOR_INLINE void add_section(Lookups& next, const uint8_t* indices, int32_t* scores) {
+  const Section section = *next.section++;
+  Halves both[kGroups] = {}, odd[kGroups] = {};
+  for (const Run* last = next.run + section.n_runs; next.run != last; ++next.run) {
+    Bytes sums[kGroups] = {};
+    const uint32_t* end = next.offset + next.run->n_lookups;
+    do {
+      TREEATTN_UNROLL
+      for (size_t g = 0; g < kGroups; ++g) {
+        sums[g] += lookup(next.table, load<Bytes>(indices + *next.offset + g * kWidth));
+      }
+      next.table += 16;
+    } while (++next.offset != end);
+    const Halves factor = Halves(Words{} + next.run->factor);
+    TREEATTN_UNROLL
+    for (size_t g = 0; g < kGroups; ++g) {
+      both[g] += Halves(sums[g]) * factor;
+      odd[g] += (Halves(sums[g]) >> 8) * factor;
+    }
+  }
+  TREEATTN_UNROLL
+  for (size_t g = 0; g < kGroups; ++g) {
+    const Words pairs[2] = {Words(both[g] - (odd[g] << 8)), Words(odd[g])};
+    TREEATTN_UNROLL
+    for (size_t j = 0; j < 4; ++j) {
+      int32_t* at = scores + g * kWidth + j * kWords;
+      const Words sum = j < 2 ? pairs[j] & 0xffff : pairs[j - 2] >> 16;
+      store(at, load<Words>(at) + (sum << section.shift));
+    }
+  }
+}
+
+// Returns the lookups that follow.
+Lookups add_leaves(const Stage& stage, Lookups first, size_t n_outputs, const Block& block) {
+  const uint8_t* table = first.table;
+  for (size_t row = 0; stage.n_sections != 0 && row < kBlockRows; row += kGroups * kWidth) {
+    table = first.table;
+    for (size_t v = 0; v < n_outputs; ++v) {
+      Lookups next = {first.section, first.run, first.offset, table};
+      for (size_t section = 0; section < stage.n_sections; ++section) {
+        add_section(next, block.indices + row, block.scores + v * kBlockRows + row);
+      }
+      table = next.table;
+    }
+  }
+  return {first.section + stage.n_sections, first.run + stage.n_runs,
+          first.offset + stage.n_lookups, table};
+}
+
+// The vector form of Model::best_class.
+void pick_classes(const int32_t* scores, int32_t n_outputs, int32_t* classes) {
+  for (size_t row = 0; row < kBlockRows; row += kWords) {
+    Ints highest = load<Ints>(scores + row), best = n_outputs == 1 ? -(highest > 0) : Ints{};
+    for (int32_t v = 1; v < n_outputs; ++v) {
+      const Ints score = load<Ints>(scores + v * kBlockRows + row);
+      best = score > highest ? v : best;
+      highest = score > highest ? score : highest;
+    }
+    store(classes + row, best);
+  }
+}
+
+}  // namespace
+
+void TREEATTN_KERNEL(const Program& program, const Block& block) {
+  for (size_t v = 0; v < program.n_outputs; ++v) {
+    const Ints bias = Ints{} + program.bias[v];
+    int32_t* scores = block.scores + v * kBlockRows;
+    for (size_t row = 0; row < kBlockRows; row += kWords) store(scores + row, bias);
+  }
+  for (size_t at = 0; at < kMaskBytes; at += kWidth) store(block.masks + at, Words{});
+  project(program.projection, block);
+
+  const Gate* gates = program.gates;
+  const Term* terms = program.terms;
+  Lookups lookups = {program.sections, program.runs, program.lookups, program.tables};
+  const size_t share = block.ahead_bytes / (program.n_stages + 1);
+  for (size_t s = 0; s < program.n_stages; ++s) {
+    const Stage stage = program.stages[s];
+    for (size_t at = 0; at < share; at += 64)
+      __builtin_prefetch(block.ahead + s * share + at, 0, 1);
+    slice(stage, program, block);
+    terms = run_gates(gates, stage.n_gates, terms, block.masks, block.indices);
+    gates += stage.n_gates;
+    lookups = add_leaves(stage, lookups, program.n_outputs, block);
+  }
+  if (block.classes != nullptr) pick_classes(block.scores, program.n_outputs, block.classes);
+}
+
+}  // namespace treeattn

@@ -1,0 +1,40 @@
+#include "engine/plan.h"
+
+namespace treeattn {
+
+Plan::Plan(const Forest& forest) : bias(forest.bias) {
+  plan_trees(forest, plan_conditions(forest, *this), *this);
+  n_masks = circuit.place_masks();
+}
+
+Program Plan::program() const {
+  const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
+  return {{inputs.data(), tiles.data(), pairs.data(), weights.data(), size(inputs), size(tiles),
+           size(pairs), n_keys},
+          stages.data(),
+          circuit.gates.data(),
+          circuit.terms.data(),
+          sections.data(),
+          runs.data(),
+          lookups.data(),
+          tables.data(),
+          bias.data(),
+          size(stages),
+          size(bias)};
+}
+
+double Plan::cycles() const {
+  const double per_output =
+      100.0 + 10.0 * lookups.size() + 20.0 * runs.size() + 64.0 * sections.size();
+  const double per_row =
+      3.0 * stages.size() + 12.0 * inputs.size() + (4.0 + pairs.size()) * tiles.size();
+  return 3.0 * circuit.terms.size() + bias.size() * per_output + kBlockRows * per_row;
+}
+
+void Plan::add_stage(Stage stage) {
+  stage.n_gates = static_cast<uint32_t>(circuit.gates.size() - staged_gates_);
+  staged_gates_ = circuit.gates.size();
+  stages.push_back(stage);
+}
+
+}  // namespace treeattn

@@ -1,0 +1,59 @@
+// Compiles a forest into a Program, and owns the program's arrays.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/circuit.h"
+#include "engine/forest.h"
+#include "engine/program.h"
+
+namespace treeattn {
+
+struct Plan {
+  // Offsets into the masks are 32 bits, so a forest may have up to this many slots.
+  static constexpr uint32_t kMaxSlots = 1 << 22;
+
+  std::vector<InputTile> inputs;
+  std::vector<ProjectionTile> tiles;
+  std::vector<uint32_t> pairs;
+  std::vector<int16_t> weights;
+  Circuit circuit;
+  std::vector<Stage> stages;
+  std::vector<Section> sections;
+  std::vector<Run> runs;
+  std::vector<uint32_t> lookups;
+  std::vector<uint8_t> tables;
+  std::vector<int32_t> bias;
+  uint32_t n_keys = 0, n_masks = 0, n_indices = 0;
+
+  explicit Plan(const Forest& forest);
+
+  Program program() const;
+
+  // About how many cycles a block takes with 32-byte vectors.
+  double cycles() const;
+
+  // Adds a stage, with the gates that were built since the stage before.
+  void add_stage(Stage stage);
+
+ private:
+  size_t staged_gates_ = 0;
+};
+
+// Adds the projection and the stages that slice keys. Returns each condition's mask.
+std::vector<Literal> plan_conditions(const Forest& forest, Plan& plan);
+
+// Adds the stages that walk the trees and sum their leaves.
+void plan_trees(const Forest& forest, const std::vector<Literal>& conditions, Plan& plan);
+
+// Up to four path bits, and for each output the 16 values that they choose from.
+struct Piece {
+  std::vector<int64_t> values;  // [outputs, 16]
+  uint32_t factor = 0;          // which divides all values
+};
+
+// Adds a stage that sums the pieces, whose indices the latest gates wrote in this order.
+void plan_sums(std::vector<Piece> pieces, Plan& plan);
+
+}  // namespace treeattn
