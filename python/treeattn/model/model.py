@@ -1,8 +1,9 @@
 """The hardened model: its bytes, its names, and what can be done with them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,17 @@ from numpy.typing import NDArray
 from treeattn import _engine
 from treeattn.model import files
 from treeattn.model.aiger import to_aiger
+from treeattn.model.explain import Explanation, explain, one_row
 from treeattn.model.files import StrPath
 from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
 from treeattn.model.header import to_header
 from treeattn.model.rows import project, to_rows
+from treeattn.model.rules import rules
 from treeattn.model.schema import Column, Schema
+from treeattn.model.wording import Wording
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -31,8 +38,11 @@ class Model:
     0 stands for all the CPUs that the process may use.
     """
 
+    _given: Forest | None = None  # keeps the branches that only a soft layer's attention takes
+
     def __init__(self, forest: Forest, schema: Schema | None = None) -> None:
         self.__setstate__((_engine.encode(forest), schema))
+        self._given = forest
 
     def __getstate__(self) -> tuple[bytes, Schema]:
         return self._bytes, self._schema
@@ -148,6 +158,39 @@ class Model:
     def projected(self, X: Any) -> NDArray[np.int32]:
         """The features [B, P] of `forest.projection`."""
         return project(self.forest.projection, self._rows(X))
+
+    def rules(self) -> str:
+        """The whole model as exact pseudo-code, in the user's names and labels."""
+        return rules(self._wording)
+
+    def explain(self, row: Any) -> Explanation:
+        """The conditions that one row meets in each tree, and each tree's share of its score."""
+        return explain(self._wording, one_row(row, self._schema))
+
+    def plot(
+        self,
+        row: Any = None,
+        *,
+        attention: Any = None,
+        trees: Sequence[int] | None = None,
+        depth: int = 6,
+    ) -> "Figure":
+        """Draws `trees`, or else the most important ones, down to `depth`.
+
+        `row` marks that row's path. `attention` is one row of `layer.attention(x)`, from the layer
+        that was hardened into this model.
+        """
+        from treeattn.model.plot import plot
+
+        wording = self._wording
+        if attention is not None and self._given is not None:
+            wording = Wording(self._given, self._schema)
+        rows = None if row is None else one_row(row, self._schema)
+        return plot(wording, rows, attention, trees, depth)
+
+    @cached_property
+    def _wording(self) -> Wording:
+        return Wording(self.forest, self._schema)
 
     def _rows(self, X: Any) -> NDArray[np.float32]:
         # One row takes about a microsecond, so what needs no conversion goes straight through.

@@ -1,6 +1,10 @@
 """What happened during a fit."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass
@@ -9,3 +13,21 @@ class History:
     valid_steps: list[int] = field(default_factory=list)
     valid_scores: list[float] = field(default_factory=list)  # the hard model's, at `valid_steps`
     metric: str = "accuracy"  # or "R2"
+
+    def plot(self) -> "Figure":
+        """Draws the loss and, where there was validation, the hard model's score below it."""
+        import matplotlib.pyplot as plt
+
+        panels = 2 if self.valid_scores else 1
+        size = (7, 0.8 + 2.2 * panels)
+        figure = plt.figure(figsize=size, layout="constrained")
+        axes = figure.subplots(panels, sharex=True, squeeze=False)[:, 0]
+        axes[0].plot(range(1, len(self.loss) + 1), self.loss, linewidth=0.8)
+        axes[0].set_ylabel("training loss")
+        if self.valid_scores:
+            axes[1].plot(self.valid_steps, self.valid_scores, "o-", color="C1", markersize=3)
+            axes[1].set_ylabel(f"validation {self.metric}, hardened")
+        axes[-1].set_xlabel("step")
+        for panel in axes:
+            panel.grid(alpha=0.3)
+        return figure
