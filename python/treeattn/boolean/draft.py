@@ -1,0 +1,129 @@
+"""Hardened trees under the discrete steps, which csrc/boolean implements."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from treeattn import _boolean
+from treeattn.boolean.features import Features
+from treeattn.data.function import BooleanFunction
+from treeattn.model import Forest, Task, Tree
+
+SLOTS = 8
+EXACT = 2.0**-24  # a price at which no saving in size is worth one wrong bit
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tree, and the rows of the outputs that it answers for."""
+
+    tree: Tree
+    outputs: slice
+    rows: _boolean.Rows
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Trees that share the outputs between them. Each leaf says what most of its rows want.
+
+    A step returns a new draft with no higher `wrong bits + price * size`, where size counts the
+    slots and four more for each node.
+    """
+
+    function: BooleanFunction
+    features: Features
+    parts: tuple[Part, ...]
+    price: float
+    random: np.random.Generator
+
+    @classmethod
+    def start(
+        cls,
+        function: BooleanFunction,
+        features: Features,
+        tree: Tree,
+        price: float,
+        random: np.random.Generator,
+    ) -> "Draft":
+        """From one tree for all the outputs, whose conditions are the features."""
+        return cls(function, features, (), price, random)._with([(tree, slice(None))])
+
+    def on(self, function: BooleanFunction) -> "Draft":
+        """The same trees, judged by other rows."""
+        return replace(self, function=function)._with([(p.tree, p.outputs) for p in self.parts])
+
+    def at(self, price: float) -> "Draft":
+        return replace(self, price=price)
+
+    def grow_apart(self, max_leaves: int) -> "Draft | None":
+        """Grows the tree anew for each output alone, unless that takes over `max_leaves`."""
+        parts: list[Part] = []
+        for j in range(self.function.shape[1]):
+            parts += self._with([(self.parts[0].tree, slice(j, j + 1))]).polish().grow().parts
+            max_leaves -= len(parts[-1].tree.leaves)
+            if max_leaves < 0:
+                return None
+        return replace(self, parts=tuple(parts))
+
+    def prune(self) -> "Draft":
+        return self._step(lambda part: part.rows.prune(part.tree, *self._settings()))
+
+    def polish(self) -> "Draft":
+        return self._step(lambda part: part.rows.polish(part.tree, *self._settings()))
+
+    def grow(self) -> "Draft":
+        return self._step(lambda part: part.rows.grow(part.tree, *self._settings()))
+
+    def rebuild(self, steps: float) -> "Draft":
+        """About 1e9 `steps` take a second. Larger trees get more of them."""
+        share = steps / self.n_leaves
+        return self._step(
+            lambda p: p.rows.rebuild(p.tree, *self._settings(), share * len(p.tree.leaves))
+        )
+
+    def trim(self, share: float) -> "Draft":
+        """Keeps that share of each tree's nodes, whatever the price."""
+        return self._step(lambda p: p.rows.trim(p.tree, int(share * len(p.tree.children))))
+
+    @property
+    def n_leaves(self) -> int:
+        return sum(len(part.tree.leaves) for part in self.parts)
+
+    @cached_property
+    def forest(self) -> Forest:
+        """Scores are 1 and -1, and stand for near certainty."""
+        n_outputs = self.function.shape[1]
+        return Forest(
+            Task.BITS,
+            self.features.n_inputs,
+            self.features.conditions,
+            tuple(part.tree for part in self.parts),
+            bias=np.full(n_outputs, -1, np.int32),
+            unit=np.full(n_outputs, 20, np.float32),
+            origin=np.zeros(n_outputs),
+            projection=self.features.projection,
+        )
+
+    def _with(self, trees: list[tuple[Tree, slice]]) -> "Draft":
+        function = self.function
+        bits = self.features.read(function.inputs)
+        parts = tuple(
+            Part(tree, own, _boolean.Rows(bits, function.outputs[:, own], function.care[:, own]))
+            for tree, own in trees
+        )
+        return replace(self, parts=parts).prune()
+
+    def _settings(self) -> tuple[int, float, int]:
+        return SLOTS, self.price, int(self.random.integers(2**63))
+
+    def _step(self, step: Callable[[Part], tuple]) -> "Draft":
+        parts = []
+        for part in self.parts:
+            children, condition, negate, boundary, says = step(part)
+            leaves = np.zeros((len(says), self.function.shape[1]), np.int32)
+            leaves[:, part.outputs] = says
+            tree = Tree(children, condition, negate, boundary, leaves, scale=2)
+            parts.append(replace(part, tree=tree))
+        return replace(self, parts=tuple(parts))
