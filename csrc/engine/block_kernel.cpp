@@ -71,11 +71,9 @@ void slice(Row row, Key key, uint32_t needed_bytes, uint8_t* masks) {
     for (uint32_t rest = needed_bytes; rest != 0; rest &= rest - 1) {
       const size_t byte = __builtin_ctz(rest);
       Words v[8];
-      TREEATTN_UNROLL
       for (size_t i = 0; i < 8; ++i) v[i] = Words(bytes[byte][i]);
       transpose_bits(v);
       uint8_t* out = masks + (kFirstSliced + 8 * byte) * kMaskBytes + part * kWidth;
-      TREEATTN_UNROLL
       for (size_t bit = 0; bit < 8; ++bit) store(out + bit * kMaskBytes, v[bit]);
     }
   }
@@ -94,26 +92,25 @@ void slice(const Stage& stage, const Program& program, const Block& block) {
   }
 }
 
-// The vector form of `quantize` in model.h.
+// The vector form of `quantize` in model.h. The rounding is checked against x itself, since the
+// product may have underflowed.
 TREEATTN_VECTOR_INLINE Ints quantize(Floats x, const InputTile& tile, size_t lane) {
-  const Floats y = clamp(x * load<Floats>(tile.scale + lane), -0x1p25f, 0x1p25f);
-  Ints level = __builtin_convertvector(y, Ints);
-  const Ints underflowed = (level == 0) & (Words(x) > 0x80000000u);
-  level += (__builtin_convertvector(level, Floats) > y) | underflowed;
-  level = clamp(level - load<Ints>(tile.offset + lane), -127, 127);
-  return x != x ? load<Ints>(tile.fill + lane) : level;
+  const Ints reach = load<Ints>(tile.reach + lane);
+  const Ints capped = min(Ints(x * load<Floats>(tile.scale + lane)), reach);
+  Ints level = __builtin_convertvector(Floats(min(Words(capped), Words(reach) | 1u << 31)), Ints);
+  level += __builtin_convertvector(level, Floats) * load<Floats>(tile.step + lane) > x;
+  level = clamp(level, load<Ints>(tile.low + lane), load<Ints>(tile.high + lane));
+  return x != x ? load<Ints>(tile.fill + lane) : level - load<Ints>(tile.offset + lane);
 }
 
-void quantize_rows(const ProjectionProgram& p, const float* const* rows, int16_t* levels) {
+void quantize_rows(const ProjectionProgram p, const float* const* rows, int16_t* levels) {
   for (size_t input = 0; input < p.n_inputs; ++input) {
     for (size_t lane = 0; lane < kLanes; lane += kWords) {
       Ints level[kProjectionRows];
-      TREEATTN_UNROLL
       for (size_t r = 0; r < kProjectionRows; ++r) {
         const Floats x = load<Floats>(rows[r] + p.inputs[input].first_column + lane);
         level[r] = quantize(x, p.inputs[input], lane);
       }
-      TREEATTN_UNROLL
       for (size_t r = 0; r < kProjectionRows; ++r) {
         store(levels + (r * p.n_inputs + input) * kLanes + lane,
               __builtin_convertvector(level[r], NarrowedInts));
@@ -132,10 +129,8 @@ TREEATTN_VECTOR_INLINE void project_tile(const ProjectionProgram& p, size_t inde
     sums[i % kParts][i / kParts] = load<Ints>(tile.bias + i % kParts * kWords);
   }
   for (size_t pair = 0; pair < p.n_pairs; ++pair, weights += 2 * kLanes) {
-    TREEATTN_UNROLL
     for (size_t r = 0; r < kProjectionRows; ++r) {
       const Ints level = Ints{} + load<int32_t>(levels + r * p.n_inputs * kLanes + p.pairs[pair]);
-      TREEATTN_UNROLL
       for (size_t part = 0; part < kParts; ++part) {
         sums[part][r] += multiply_pairs(level, load<Ints>(weights + 2 * part * kWords));
       }
@@ -143,12 +138,10 @@ TREEATTN_VECTOR_INLINE void project_tile(const ProjectionProgram& p, size_t inde
   }
   const uint32_t first_bit = tile.first_bit, n_keys = p.n_keys;
   keys += tile.first_column;
-  TREEATTN_UNROLL
   for (size_t part = 0; part < kParts; ++part) {
     const size_t lane = part * kWords;
     const Ints low = load<Ints>(tile.low + lane), high = load<Ints>(tile.high + lane);
     const Ints shift = load<Ints>(tile.shift + lane);
-    TREEATTN_UNROLL
     for (size_t r = 0; r < kProjectionRows; ++r) {
       const Words field = Words(clamp(sums[part][r] >> shift, low, high) - low);
       uint32_t* at = keys + r * n_keys + lane;
@@ -171,10 +164,8 @@ TREEATTN_VECTOR_INLINE Words read(const uint8_t* masks, Term term, size_t part) 
 }
 
 TREEATTN_VECTOR_INLINE void write_indices(const Term* term, const uint8_t* masks, uint8_t* out) {
-  TREEATTN_UNROLL
   for (size_t part = 0; part < kParts; ++part) {
     Words v[4];
-    TREEATTN_UNROLL
     for (size_t bit = 0; bit < 4; ++bit) v[bit] = read(masks, term[bit], part);
     transpose_bits(v);
     TREEATTN_UNROLL
@@ -194,25 +185,22 @@ const Term* run_gates(const Gate* gate, size_t count, const Term* term, uint8_t*
       term += 4;
       continue;
     }
-    TREEATTN_UNROLL
     for (size_t part = 0; part < kParts; ++part) result[part] = read(masks, *term, part);
     if (gate->kind == Gate::kSelect) {
-      TREEATTN_UNROLL
       for (size_t part = 0; part < kParts; ++part) {
         result[part] = (result[part] & read(masks, term[1], part)) |
                        (~result[part] & read(masks, term[2], part));
       }
       term += 3;
     } else {
-      for (const Term* last = term + gate->kind; ++term != last;) {
-        TREEATTN_UNROLL
+      ++term;
+      for (uint32_t rest = gate->kind - 1; rest != 0; --rest, ++term) {
         for (size_t part = 0; part < kParts; ++part) {
           result[part] = (result[part] ^ term->flip_result) & read(masks, *term, part);
         }
       }
     }
     uint8_t* out = masks + gate->target;
-    TREEATTN_UNROLL
     for (size_t part = 0; part < kParts; ++part) store(out + part * kWidth, result[part]);
   }
   return term;
@@ -236,20 +224,17 @@ TREEATTN_VECTOR_INLINE void add_section(Lookups& next, const uint8_t* indices, i
     Bytes sums[kGroups] = {};
     const uint32_t* end = next.offset + next.run->n_lookups;
     do {
-      TREEATTN_UNROLL
       for (size_t g = 0; g < kGroups; ++g) {
         sums[g] += lookup(next.table, load<Bytes>(indices + *next.offset + g * kWidth));
       }
       next.table += 16;
     } while (++next.offset != end);
     const Halves factor = Halves(Words{} + next.run->factor);
-    TREEATTN_UNROLL
     for (size_t g = 0; g < kGroups; ++g) {
       both[g] += Halves(sums[g]) * factor;
       odd[g] += (Halves(sums[g]) >> 8) * factor;
     }
   }
-  TREEATTN_UNROLL
   for (size_t g = 0; g < kGroups; ++g) {
     const Words pairs[2] = {Words(both[g] - (odd[g] << 8)), Words(odd[g])};
     TREEATTN_UNROLL

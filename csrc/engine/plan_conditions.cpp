@@ -1,5 +1,6 @@
 // The first stages of a program: from rows to one mask for each condition.
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <map>
 
@@ -19,11 +20,15 @@ std::vector<uint32_t> plan_inputs(const Forest::Projection& p, Plan& plan) {
   for (size_t i = 0; i < p.columns.size(); ++i) {
     const auto column = static_cast<uint32_t>(p.columns[i]);
     if (i == 0 || column < next || column >= plan.inputs.back().first_column + kLanes) {
-      plan.inputs.push_back({{}, {}, {}, column});
+      plan.inputs.emplace_back().first_column = column;
     }
     InputTile& tile = plan.inputs.back();
     const uint32_t lane = column - tile.first_column;
     tile.scale[lane] = std::ldexp(1.0f, p.exponent[i]);
+    tile.step[lane] = std::min(std::ldexp(1.0f, -p.exponent[i]), FLT_MAX);
+    tile.reach[lane] = static_cast<float>(std::abs(p.offset[i]) + 256);
+    tile.low[lane] = p.offset[i] - 127;
+    tile.high[lane] = p.offset[i] + 127;
     tile.offset[lane] = p.offset[i];
     tile.fill[lane] = p.fill[i];
     places.push_back(static_cast<uint32_t>(plan.inputs.size() - 1) * kLanes + lane);

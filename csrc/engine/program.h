@@ -67,9 +67,11 @@ struct ProjectionTile {
   uint32_t first_column, first_bit;
 };
 
+// The inputs among kLanes neighbouring columns.
 struct InputTile {
-  float scale[kLanes];
-  int32_t offset[kLanes], fill[kLanes];
+  float scale[kLanes], step[kLanes];  // 2^exponent and its inverse
+  float reach[kLanes];                // a size beyond which every scaled value is clamped
+  int32_t low[kLanes], high[kLanes], offset[kLanes], fill[kLanes];
   uint32_t first_column;
 };
 

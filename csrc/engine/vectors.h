@@ -39,10 +39,13 @@ TREEATTN_VECTOR_INLINE void store(void* to, Vector value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-template <typename Vector, typename Bound>
-TREEATTN_VECTOR_INLINE Vector clamp(Vector value, Bound low, Bound high) {
-  value = value > low ? value : low;
-  return value < high ? value : high;
+template <typename Vector>
+TREEATTN_VECTOR_INLINE Vector min(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
+TREEATTN_VECTOR_INLINE Ints clamp(Ints value, Ints low, Ints high) {
+  return min(value > low ? value : low, high);
 }
 
 // Alternates the bytes of a and b, from the lower or upper half of each 16-byte lane.
