@@ -33,7 +33,8 @@ set(width_avx512 64)
 foreach(isa ${TREEATTN_ISAS})
   add_library(treeattn_block_${isa} OBJECT EXCLUDE_FROM_ALL ${csrc}/engine/block_kernel.cpp)
   target_include_directories(treeattn_block_${isa} PRIVATE ${csrc})
-  target_compile_options(treeattn_block_${isa} PRIVATE -O3 ${TREEATTN_FLAGS_${isa}})
+  target_compile_options(treeattn_block_${isa} PRIVATE
+    $<$<NOT:$<CONFIG:Debug>>:-O3> ${TREEATTN_FLAGS_${isa}})
   target_compile_definitions(treeattn_block_${isa} PRIVATE
     TREEATTN_WIDTH=${width_${isa}} TREEATTN_KERNEL=run_block_${isa})
   target_sources(treeattn_engine PRIVATE $<TARGET_OBJECTS:treeattn_block_${isa}>)

@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+from hypothesis import strategies as st
 
 from treeattn.model import Conditions, Forest, Kind, Projection, Task, Tree
 
@@ -96,6 +97,24 @@ def random_forest(
     )
 
 
+any_forest = st.builds(
+    random_forest,
+    st.integers(0, 1000),
+    task=st.sampled_from(Task),
+    columns=st.sampled_from([1, 3, 8, 17, 40]),
+    outputs=st.sampled_from([1, 2, 3, 10, 26]),
+    trees=st.integers(0, 9),
+    depth=st.integers(0, 7),
+    slots=st.integers(1, 6),
+    bits=st.sampled_from([1, 2, 4, 8, 16]),
+    conditions=st.sampled_from([1, 20, 700]),
+    projections=st.sampled_from([0, 0, 1, 5, 19]),
+    style=st.sampled_from(["grid", "short", "wild"]),
+    prune=st.sampled_from([0.0, 0.1, 0.4]),
+    ragged=st.booleans(),
+)
+
+
 def random_rows(forest, count, seed=0):
     """Values on the thresholds and one float either side, mixed with others, extremes and NaN."""
     rng = np.random.default_rng(seed)
@@ -169,3 +188,21 @@ def plain_scores(forest, rows):
     for tree, reached in zip(forest.trees, plain_leaves(forest, rows).T, strict=True):
         scores += tree.scale * tree.leaves[reached].astype(np.int64)
     return scores
+
+
+def assorted_forests():
+    """Classifiers that between them use every part of the format and of the engines."""
+    return [
+        random_forest(1, columns=16, outputs=26, depth=4, projections=20, style="grid", bits=3),
+        random_forest(2, outputs=1, trees=30, depth=2, conditions=150, ragged=True),
+        random_forest(3, columns=19, depth=6, prune=0.3, projections=5, style="wild", bits=16),
+        random_forest(4, columns=1, outputs=2, trees=2, slots=7, style="wild", bits=1),
+        random_forest(5, trees=2, depth=0),
+    ]
+
+
+def rows_and_scores(forest, count, distinct=48):
+    """Many rows with their plain scores, drawn from few so that the slow walk stays quick."""
+    rows = random_rows(forest, distinct)
+    drawn = np.random.default_rng(count).integers(distinct, size=count)
+    return rows[drawn], plain_scores(forest, rows)[drawn]

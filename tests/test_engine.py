@@ -1,40 +1,151 @@
 """The batch engine against the plain walk."""
 
+import dataclasses
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
 
-from forests import plain_leaves, plain_projected, plain_scores, random_forest, random_rows
-from treeattn.model import Model, Task
-
-forests = st.builds(
+from forests import (
+    any_forest,
+    assorted_forests,
+    plain_leaves,
+    plain_projected,
+    plain_scores,
     random_forest,
-    st.integers(0, 1000),
-    task=st.sampled_from(Task),
-    columns=st.sampled_from([1, 3, 8, 17, 40]),
-    outputs=st.sampled_from([1, 2, 3, 10, 26]),
-    trees=st.integers(0, 9),
-    depth=st.integers(0, 7),
-    slots=st.integers(1, 6),
-    bits=st.sampled_from([1, 2, 4, 8, 16]),
-    conditions=st.sampled_from([1, 20, 700]),
-    projections=st.sampled_from([0, 0, 1, 5, 19]),
-    style=st.sampled_from(["grid", "short", "wild"]),
-    prune=st.sampled_from([0.0, 0.1, 0.4]),
-    ragged=st.booleans(),
+    random_rows,
+    rows_and_scores,
 )
+from treeattn import _engine
+from treeattn.model import Model, Tree
 
 
-@settings(max_examples=150)
-@given(forests)
-def test_scores_leaves_and_features_match_the_plain_walk(forest):
-    model, rows = Model(forest), random_rows(forest, 40)
-    np.testing.assert_array_equal(model.scores(rows), plain_scores(forest, rows))
-    np.testing.assert_array_equal(model.scores(rows), plain_scores(model.forest, rows))
-    np.testing.assert_array_equal(model.leaves(rows), plain_leaves(model.forest, rows))
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("TREEATTN_ISA", request.param)
+    try:
+        assert _engine.instruction_set() == request.param
+    except ValueError as error:
+        pytest.skip(str(error))
+
+
+@settings(max_examples=120)
+@given(any_forest)
+def test_blocks_and_single_rows_match_the_plain_walk(forest):
+    model, (rows, scores) = Model(forest), rows_and_scores(forest, 1024, distinct=32)
+    assert_array_equal(model.scores(rows), scores)
+    assert_array_equal(np.vstack([model.scores(row[None]) for row in rows[:64]]), scores[:64])
+
+
+@given(any_forest)
+def test_leaves_and_projections_are_those_of_the_stored_forest(forest):
+    model, rows = Model(forest), random_rows(forest, 20)
+    assert_array_equal(model.leaves(rows), plain_leaves(model.forest, rows))
     features = [plain_projected(model.forest.projection, row) for row in rows.tolist()]
     assert model.projected(rows).tolist() == features
-    many = random_rows(forest, 1024)
-    np.testing.assert_array_equal(
-        model.scores(many), np.vstack([model.scores(r[None]) for r in many])
-    )
+
+
+@pytest.mark.parametrize("forest", assorted_forests())
+def test_a_row_scores_the_same_in_any_batch_on_each_instruction_set(forest, isa):
+    model, (rows, scores) = Model(forest), rows_and_scores(forest, 4200)
+    classes = scores.argmax(axis=1) if scores.shape[1] > 1 else scores[:, 0] > 0
+    for count in (0, 1, 7, 63, 64, 65, 511, 512, 513, 1000, 4097):
+        assert_array_equal(model.scores(rows[-count or len(rows) :]), scores[-count or len(rows) :])
+        assert_array_equal(model.predict(rows[:count]), classes[:count])
+
+
+def test_an_unknown_instruction_set_is_named(monkeypatch):
+    monkeypatch.setenv("TREEATTN_ISA", "sse9")
+    with pytest.raises(ValueError, match="'sse9'; expected baseline, avx2 or avx512"):
+        Model(random_forest())
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"columns": 300, "conditions": 900, "trees": 60, "projections": 70},
+        {"columns": 5000, "conditions": 3000, "trees": 60, "projections": 3, "style": "wild"},
+        {"trees": 1, "depth": 17, "slots": 2, "outputs": 1, "conditions": 300},
+        {"outputs": 300, "trees": 12, "bits": 8},
+        {"slots": 64, "depth": 2},
+    ],
+    ids=["300 columns", "5000 columns", "131071 nodes", "300 classes", "64 slots"],
+)
+def test_large_shapes(shape):
+    forest = random_forest(**shape)
+    rows, scores = rows_and_scores(forest, 512, distinct=8)
+    model = Model(forest)
+    assert_array_equal(model.scores(rows), scores)
+    assert_array_equal(model.scores(rows[:2]), scores[:2])
+
+
+def test_a_tree_that_is_one_long_path():
+    n = 20_000
+    forest = random_forest(trees=0, outputs=1, style="grid")
+    children = np.stack([~np.arange(n), np.append(np.arange(1, n), ~n)], axis=1)
+    slot = np.zeros((n, 1), np.int32)
+    vine = Tree(children, slot, slot == 1, slot == 0, np.arange(n + 1)[:, None])
+    forest = dataclasses.replace(forest, trees=(vine,))
+    rows = np.repeat(np.float32([[-np.inf], [np.inf]]), 6, axis=1)
+    scores = plain_scores(forest, rows)
+    assert np.ptp(scores) == n
+    assert_array_equal(Model(forest).scores(np.tile(rows, (256, 1))), np.tile(scores, (256, 1)))
+
+
+def test_extreme_scores_are_exact_or_refused():
+    forest = random_forest(trees=1000, depth=1, outputs=2)
+
+    def scaled(scale):
+        leaves = np.array([[-32768, 32767], [-32768, 32000]])
+        trees = [dataclasses.replace(t, leaves=leaves, scale=scale) for t in forest.trees]
+        return dataclasses.replace(forest, trees=tuple(trees))
+
+    rows, scores = rows_and_scores(scaled(65), 512, distinct=4)
+    assert scores.min() < -2.1e9
+    assert_array_equal(Model(scaled(65)).scores(rows), scores)
+    with pytest.raises(ValueError, match="overflow"):
+        Model(scaled(66))
+
+
+def test_float64_is_rounded_to_float32_first():
+    forest = random_forest(style="wild")
+    rows = random_rows(forest, 600)
+    nudged = rows.astype(np.float64) * (1 + 1e-12)
+    assert_array_equal(Model(forest).scores(nudged), plain_scores(forest, rows))
+
+
+def test_threads_give_the_same_scores():
+    forest = assorted_forests()[0]
+    model, (rows, scores) = Model(forest), rows_and_scores(forest, 30_000)
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(lambda threads: model.scores(rows, threads=threads), [0, 1, 2, 5]):
+            assert_array_equal(result, scores)
+    assert_array_equal(model.leaves(rows, threads=3), model.leaves(rows, threads=1))
+    with pytest.raises(ValueError, match="threads"):
+        model.scores(rows, threads=-1)
+
+
+def test_other_threads_run_during_a_prediction():
+    model = Model(random_forest(trees=200))
+    rows, started, order = np.zeros((30_000, 6), np.float32), threading.Event(), []
+
+    def predict():
+        started.set()
+        model.leaves(rows, threads=1)
+        order.append("predicted")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # so that only a released GIL lets this thread run first
+    try:
+        worker = threading.Thread(target=predict)
+        worker.start()
+        started.wait()
+        order.append("ran")
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert order == ["ran", "predicted"]

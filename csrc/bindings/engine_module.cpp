@@ -16,8 +16,10 @@ using namespace py::literals;
 namespace treeattn {
 namespace {
 
+constexpr int kAligned = py::detail::npy_api::NPY_ARRAY_ALIGNED_;
+
 template <typename T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast | kAligned>;
 
 template <typename T>
 std::vector<T> field(py::handle owner, const char* name) {

@@ -290,11 +290,8 @@ void TREEATTN_KERNEL(const Program& program, const Block& block) {
   const Gate* gates = program.gates;
   const Term* terms = program.terms;
   Lookups lookups = {program.sections, program.runs, program.lookups, program.tables};
-  const size_t share = block.ahead_bytes / (program.n_stages + 1);
   for (size_t s = 0; s < program.n_stages; ++s) {
     const Stage stage = program.stages[s];
-    for (size_t at = 0; at < share; at += 64)
-      __builtin_prefetch(block.ahead + s * share + at, 0, 1);
     slice(stage, program, block);
     terms = run_gates(gates, stage.n_gates, terms, block.masks, block.indices);
     gates += stage.n_gates;

@@ -35,10 +35,8 @@ class BlockRunner {
     }
     for (size_t r = direct; r < count; ++r) pointers[r] = &tail_[(r - direct) * n_columns_];
     std::fill(pointers + count, pointers + kBlockRows, direct > 0 ? rows : tail_.data());
-    const size_t ahead = std::min(kBlockRows, remaining - count) * n_columns_ * sizeof(float);
-    kernel_(program_, {pointers, reinterpret_cast<const char*>(rows + count * n_columns_), ahead,
-                       masks_.get(), indices_.get(), levels_.get(), keys_.get(), scores_.get(),
-                       with_classes_ ? classes_.get() : nullptr});
+    kernel_(program_, {pointers, masks_.get(), indices_.get(), levels_.get(), keys_.get(),
+                       scores_.get(), with_classes_ ? classes_.get() : nullptr});
   }
 
   void copy_classes(size_t count, int32_t* out) const { std::copy_n(classes_.get(), count, out); }

@@ -46,6 +46,7 @@ void check_condition(const Forest::Test& test, const Forest& forest) {
 
 void check(const Forest& forest) {
   const size_t outputs = forest.bias.size();
+  require(forest.n_columns <= kMaxColumns, "it has more than 1,048,576 columns");
   require(outputs >= 1 && outputs <= kMaxWidth, "it must have from 1 to 65,536 outputs");
   require(forest.unit.size() == outputs && forest.origin.size() == outputs,
           "bias, unit and origin must have the same length");

@@ -101,8 +101,6 @@ inline constexpr size_t kProjectionRows = 4;  // rows that are projected togethe
 // One block's input and memory. All but `rows` is aligned to 64 bytes.
 struct Block {
   const float* const* rows;  // kBlockRows of them, each readable for kLanes floats past its end
-  const char* ahead;         // what the next block will read
-  size_t ahead_bytes;
   uint8_t* masks;
   uint8_t* indices;
   int16_t* levels;   // [kProjectionRows, n_inputs, kLanes]

@@ -24,7 +24,7 @@ namespace treeattn {
 inline constexpr uint32_t kMagic = 'T' | 'A' << 8 | 'B' << 16;
 inline constexpr uint32_t kVersion = 1;
 inline constexpr uint32_t kMaxCount = 1 << 28;  // of trees, slots, conditions or leaf values
-inline constexpr uint32_t kMaxColumns = 1 << 24;
+inline constexpr uint32_t kMaxColumns = 1 << 20;
 inline constexpr uint32_t kMaxWidth = 1 << 16;  // of outputs, projections or projected columns
 inline constexpr uint32_t kMaxChain = 64;
 inline constexpr int32_t kMaxMantissa = 1 << 24;
@@ -134,7 +134,7 @@ struct Model {
   uint32_t nbytes = 0;  // of the model, which may be shorter than its buffer
   Task task = Task::classes;
   uint32_t n_columns = 0, n_outputs = 0, n_trees = 0, n_nodes = 0, n_slots = 0;
-  uint32_t n_projections = 0, n_inputs = 0, n_conditions = 0;
+  uint32_t n_projections = 0, n_inputs = 0;
   Packed bias, unit, origin_low, origin_high, scale;
   Packed input_column, input_exponent, input_offset, input_fill;
   Packed weights, projection_bias, projection_shift;
@@ -177,18 +177,18 @@ struct Model {
   }
 
   // The value of a regression's output, or the logit of a class or bit.
-  double value(const int32_t* scores, uint32_t output) const {
+  TREEATTN_INLINE double value(const int32_t* scores, uint32_t output) const {
     return origin_of(output) + static_cast<double>(unit_of(output)) * scores[output];
   }
 
-  float unit_of(uint32_t output) const {
+  TREEATTN_INLINE float unit_of(uint32_t output) const {
     const uint32_t bits = unit.at(data, output);
     float result = 0;
     memcpy(&result, &bits, sizeof result);
     return result;
   }
 
-  double origin_of(uint32_t output) const {
+  TREEATTN_INLINE double origin_of(uint32_t output) const {
     const uint64_t high = origin_high.at(data, output);
     const uint64_t bits = high << 32 | origin_low.at(data, output);
     double result = 0;
@@ -276,10 +276,7 @@ struct Model {
     projection_bias = in.array(n_projections);
     projection_shift = in.array(n_projections);
     weights = in.dense_array(in.product(n_inputs, n_projections, kMaxCount));
-    for (ConditionTable& table : tables) {
-      table.parse(in);
-      n_conditions += table.count;
-    }
+    for (ConditionTable& table : tables) table.parse(in);
     inner.parse(in, n_trees + 2 * n_nodes, n_nodes);
     chained.parse(in, n_slots, n_slots - n_nodes);
     slots = in.dense_array(n_slots);

@@ -3,12 +3,14 @@
 import re
 import textwrap
 import unicodedata
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from treeattn import _engine
 from treeattn.model.forest import Forest, Task
 from treeattn.model.schema import Schema
+from treeattn.model.unroll import to_code
 
 _TEMPLATE = """\
 // A treeattn model. Include this file from any number of C and C++ files; at least one must be
@@ -16,8 +18,8 @@ _TEMPLATE = """\
 //
 // A row is {NAME}_N_COLUMNS floats, in the order of the {NAME}_COLUMN_ constants. Pass a category
 // as its {NAME}_CATEGORY_ constant, and a missing value or an unknown category as NAN.
-#ifndef TREEATTN_EXPORT_{NAME}_H_
-#define TREEATTN_EXPORT_{NAME}_H_
+#ifndef TREEATTN_EXPORT_{NAME}_{digest}_H_
+#define TREEATTN_EXPORT_{NAME}_{digest}_H_
 
 #include <stdint.h>
 
@@ -39,22 +41,31 @@ inline constexpr uint8_t bytes[] = {{
 {data}
 }};
 inline constexpr treeattn::Model model = treeattn::Model::trusted(bytes, sizeof bytes);
-
+{unrolled}
 }}  // namespace treeattn_{name}
+
+// The linker would silently merge two models exported under one name. This makes it refuse.
+#if defined(__ELF__)
+__asm__(".ifndef {name}_{digest}\\n"
+        ".pushsection .rodata.{name}_{digest},\\"aG\\",%progbits,{name}_{digest},comdat\\n"
+        ".globl {name}_names_two_different_models\\n"
+        "{name}_{digest}:\\n{name}_names_two_different_models:\\n.popsection\\n.endif");
+#endif
 
 // `used` keeps a copy of each function for callers in C.
 {definitions}
 
 #endif  // __cplusplus
-#endif  // TREEATTN_EXPORT_{NAME}_H_
+#endif  // TREEATTN_EXPORT_{NAME}_{digest}_H_
 """
 
 # Each function is its comment, its signature and its body.
 _SCORES = (
     "Writes the row's {NAME}_N_OUTPUTS integer scores.",
     "void {name}_scores(const float* row, int32_t* scores)",
-    "int32_t projected[{model}.n_projections + 1];\n{model}.score(row, scores, projected);",
 )
+_IN_PLACE = "int32_t projected[{model}.n_projections + 1];\n{model}.score(row, scores, projected);"
+_UNROLLED = "treeattn_{name}::score(row, scores);"
 _VALUE = (
     "One score as a real number: a regression's value, or the logit of a class or bit.",
     "double {name}_value(const int32_t* scores, int output)",
@@ -91,7 +102,7 @@ def get_include() -> str:
     return str(Path(_engine.__file__).parent / "include")
 
 
-def to_header(stem: str, data: bytes, forest: Forest, schema: Schema) -> str:
+def to_header(stem: str, data: bytes, forest: Forest, schema: Schema, unroll: bool) -> str:
     """The header's text. Its names start with the file's `stem`, made into an identifier."""
     name = _identifier(stem).lower()
     name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
@@ -102,13 +113,16 @@ def to_header(stem: str, data: bytes, forest: Forest, schema: Schema) -> str:
         "model": f"treeattn_{name}::model",
         "labels": "\n".join(f"    {_literal(label)}," for label in labels),
     }
-    templates = [_SCORES, _VALUE, _PREDICT[forest.task], *([_LABEL] if labels else [])]
+    scores = (*_SCORES, _UNROLLED if unroll else _IN_PLACE)
+    templates = [scores, _VALUE, _PREDICT[forest.task], *([_LABEL] if labels else [])]
     functions = [[part.format(**words) for part in template] for template in templates]
     return _TEMPLATE.format(
         **words,
         constants=_constants(name.upper(), forest, schema, labels),
         declarations="\n\n".join(f"// {note}\n{signature};" for note, signature, _ in functions),
         runtime=_runtime(),
+        digest=f"{zlib.crc32(data[:-4] + repr(schema).encode()):08X}",
+        unrolled=f"\n{to_code(forest)}" if unroll else "",
         data="\n".join(
             "    " + ", ".join(map(str, data[at : at + 19])) + "," for at in range(0, len(data), 19)
         ),

@@ -78,13 +78,18 @@ class Model:
         """Writes the model file. If that fails, an earlier file is intact."""
         files.write_atomically(path, files.pack(self._bytes, self._schema))
 
-    def export(self, path: StrPath) -> None:
-        """Writes the bare bytes (.bin), a self-contained C++ header (.h) or a circuit (.aig)."""
+    def export(self, path: StrPath, *, unroll: bool = False) -> None:
+        """Writes the bare bytes (.bin), a self-contained C++ header (.h) or a circuit (.aig).
+
+        With `unroll`, a header holds the trees as code, which is faster and takes more flash.
+        """
         path = Path(path)
+        if unroll and path.suffix not in (".h", ".hpp"):
+            raise ValueError(f"only a header can be unrolled, and {path.name!r} does not end in .h")
         if path.suffix == ".bin":
             content = self._bytes
         elif path.suffix in (".h", ".hpp"):
-            content = to_header(path.stem, self._bytes, self.forest, self._schema).encode()
+            content = to_header(path.stem, self._bytes, self.forest, self._schema, unroll).encode()
         elif path.suffix == ".aig":
             content = to_aiger(self.forest, self._schema)
         else:

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time, timezone
 from typing import Any
 
 import numpy as np
@@ -107,13 +108,23 @@ def _is_missing(value: object) -> bool:
     return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
+def _number(value: Any) -> float:
+    if _is_missing(value):
+        return np.nan
+    if isinstance(value, date) and not isinstance(value, datetime):
+        value = datetime.combine(value, time())
+    if isinstance(value, datetime):
+        return (value if value.tzinfo else value.replace(tzinfo=timezone.utc)).timestamp()
+    return float(value)
+
+
 def _numbers(values: Any, column: Column) -> NDArray[np.float32]:
     array = np.asanyarray(values)
     if array.dtype.kind in "Mm":  # dates count from 1970, and both count in seconds
         array = (array - np.zeros((), array.dtype)) / np.timedelta64(1, "s")
     if array.dtype.kind not in _NUMERIC:
         try:
-            array = np.array([np.nan if _is_missing(v) else float(v) for v in array.tolist()])
+            array = np.array([_number(value) for value in array.tolist()])
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"column {column.name!r} must hold numbers: {error}") from None
     return _as_float32(array)
@@ -123,29 +134,40 @@ def _text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
+def _factorize(values: Any) -> tuple[list, np.ndarray]:
+    """The distinct values, and each value's place among them; -1 may stand for a missing one."""
+    if hasattr(values, "factorize"):
+        codes, distinct = values.factorize()
+        return distinct.tolist(), codes
+    if type(values) is np.ndarray and values.dtype.kind in _NUMERIC:
+        distinct, codes = np.unique(values, return_inverse=True)
+        return distinct.tolist(), codes
+    items = values if isinstance(values, list) else np.asanyarray(values).tolist()
+    places = {value: at for at, value in enumerate(dict.fromkeys(items))}
+    return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
+
+
 def _indices(values: Any, column: Column) -> NDArray[np.float32]:
     """A value matches the category that equals it, or else the one that is written like it."""
     categories: tuple[Label, ...] = column.categories or ()
     index: dict[object, int] = {_text(label): at for at, label in enumerate(categories)}
     index.update((label, at) for at, label in enumerate(categories))
-    array = np.array(values, dtype=object) if isinstance(values, list) else np.asanyarray(values)
-    items = array.tolist()
     try:
-        present = [value for value in set(items) if not _is_missing(value)]
+        distinct, codes = _factorize(values)
     except TypeError as error:
         raise ValueError(f"column {column.name!r} must hold categories: {error}") from None
-    if (
-        present
-        and array.dtype.kind in "fiu"
-        and categories
-        and not any(map(_is_number, categories))
-    ):
+    found = [
+        np.nan if _is_missing(value) else index.get(value, index.get(_text(value), np.nan))
+        for value in distinct
+    ]
+    numeric = getattr(getattr(values, "dtype", None), "kind", "O") in "fiu"
+    given = not all(map(_is_missing, distinct))
+    if numeric and given and categories and not any(map(_is_number, categories)):
         raise ValueError(
             f"column {column.name!r} holds numbers, but the model takes categories such as "
             f"{categories[0]!r}"
         )
-    found = {value: index.get(value, index.get(_text(value), np.nan)) for value in present}
-    return np.array([found.get(value, np.nan) for value in items], np.float32)
+    return np.array([*found, np.nan], np.float32)[codes]
 
 
 def _is_number(label: Label) -> bool:

@@ -1,0 +1,22 @@
+// Classifies rows and prints each one's label and scores. A real device would read its sensors;
+// this one reads the file rows.bin from the host, through semihosting.
+#include <stdio.h>
+
+#include "model.h"
+
+int main(void) {
+  FILE* rows = fopen("rows.bin", "rb");
+  if (rows == NULL) {
+    perror("rows.bin");
+    return 1;
+  }
+  float row[MODEL_N_COLUMNS];
+  while (fread(row, sizeof row, 1, rows) == 1) {
+    int32_t scores[MODEL_N_OUTPUTS];
+    model_scores(row, scores);
+    printf("%s:", model_label(model_predict(row)));
+    for (int v = 0; v < MODEL_N_OUTPUTS; ++v) printf(" %ld", (long)scores[v]);
+    printf("\n");
+  }
+  return 0;
+}

@@ -1,0 +1,142 @@
+"""Exported headers, compiled and run."""
+
+import ctypes
+import subprocess
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import treeattn
+from forests import assorted_forests, random_forest, rows_and_scores
+from treeattn.model import Column, Model, Schema, Task
+
+WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]
+AWKWARD = (
+    "a*/b",
+    '"q"',
+    "class",
+    "größe",
+    "<b>",
+    "$x$",
+    "=1+1",
+    "a\nb\\",
+    "??/",
+    "数",
+    "A*/B",
+    "{x}",
+)
+
+
+@pytest.fixture
+def compile_in(tool, tmp_path):
+    def compile_(*arguments, compiler="c++", check=True):
+        standard = (
+            ["-std=c99"] if compiler == "cc" else ["-std=c++17", "-fno-exceptions", "-fno-rtti"]
+        )
+        command = [tool(compiler), *standard, *WARNINGS, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0 or not check, done.stderr
+        return done.stderr
+
+    return compile_
+
+
+def call(function, rows, out):
+    for row, result in zip(rows, out, strict=True):
+        function(row.ctypes, result.ctypes)
+    return out
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_exported_models_predict_like_the_plain_walk(unroll, compile_in, tmp_path):
+    forests = [
+        *assorted_forests(),
+        random_forest(6, columns=60, conditions=200, style="grid", trees=9),
+        random_forest(7, trees=0),
+        random_forest(8, task=Task.BITS, projections=2),
+        random_forest(9, task=Task.VALUES),
+    ]
+    for index, forest in enumerate(forests):
+        Model(forest).export(tmp_path / f"m{index}.h", unroll=unroll)
+    (tmp_path / "all.cpp").write_text("".join(f'#include "m{i}.h"\n' for i in range(len(forests))))
+    compile_in("-O1", "-shared", "-fPIC", "all.cpp", "-o", "all.so")
+    library = ctypes.CDLL(tmp_path / "all.so")
+    for index, forest in enumerate(forests):
+        rows, scores = rows_and_scores(forest, 200, distinct=100)
+        predict, expected = library[f"m{index}_predict"], Model(forest).predict(rows)
+        assert_array_equal(call(library[f"m{index}_scores"], rows, scores.astype("i4") * 0), scores)
+        if forest.task is Task.CLASSES:
+            assert [predict(row.ctypes) for row in rows] == expected.tolist()
+        else:
+            assert_allclose(call(predict, rows, np.zeros_like(expected)), expected, rtol=1e-15)
+
+
+def test_two_models_from_two_source_files_and_from_c(compile_in, tmp_path):
+    n = len(AWKWARD)
+    columns = (Column(AWKWARD[0], AWKWARD), *map(Column, AWKWARD[1:]))
+    first = Model(random_forest(1, columns=n, outputs=n), Schema(columns, ("y",), AWKWARD))
+    second = Model(random_forest(2, columns=n))
+    first.export(tmp_path / "first.h")
+    second.export(tmp_path / "2nd-model.h")
+    both = '#include "first.h"\n#include "2nd-model.h"\n'
+    (tmp_path / "a.cpp").write_text(both + both)
+    (tmp_path / "b.cpp").write_text(both)
+    (tmp_path / "main.c").write_text(
+        both
+        + """#include <stdio.h>
+        int main(void) {
+          float row[FIRST_N_COLUMNS] = {0};
+          row[FIRST_COLUMN_A_B] = FIRST_CATEGORY_A_B_GROSSE;
+          row[FIRST_COLUMN_CLASS] = 9;
+          printf("%s|%d", first_label(first_predict(row)), model_2nd_model_predict(row));
+          for (int i = 0; i < FIRST_N_CLASSES; ++i) printf("|%s", first_label(i));
+        }"""
+    )
+    compile_in("-c", "main.c", compiler="cc")
+    compile_in("a.cpp", "b.cpp", "main.o", "-o", "program")
+    printed = subprocess.check_output([tmp_path / "program"], encoding="utf-8").split("|")
+    rest = [0, 9] + [0] * (n - 3)
+    assert printed[:2] == [
+        first.predict([["größe", *rest]])[0],
+        str(second.predict([[3, *rest]])[0]),
+    ]
+    assert tuple(printed[2:]) == AWKWARD
+
+
+def test_two_models_under_one_name_do_not_link(compile_in, tmp_path):
+    for seed, folder in enumerate("ab"):
+        (tmp_path / folder).mkdir()
+        Model(random_forest(seed)).export(tmp_path / folder / "model.h")
+        (tmp_path / f"{folder}.cpp").write_text(f'#include "{folder}/model.h"\n')
+    errors = compile_in("-shared", "-fPIC", "a.cpp", "b.cpp", "-o", "both.so", check=False)
+    assert "model_names_two_different_models" in errors
+
+
+def test_the_shipped_header_reads_an_unaligned_buffer(compile_in, tmp_path):
+    forest = assorted_forests()[2]
+    rows, scores = rows_and_scores(forest, 50)
+    (tmp_path / "run.cpp").write_text(
+        """#include <treeattn/model.h>
+        extern "C" int run(const char* bytes, int size, const float* row, int32_t* scores) {
+          treeattn::Model model;
+          const treeattn::Status status = model.open(bytes + 1, static_cast<size_t>(size));
+          int32_t projected[8];
+          model.score(row, scores, projected);
+          return static_cast<int>(status);
+        }"""
+    )
+    compile_in("-I", treeattn.get_include(), "-shared", "-fPIC", "run.cpp", "-o", "run.so")
+    run, data = ctypes.CDLL(tmp_path / "run.so").run, Model(forest).to_bytes()
+    out = np.zeros_like(scores, np.int32)
+    assert run(b"\0" + data, len(data) - 1, rows.ctypes, out.ctypes) == 3
+    assert not out.any()
+    padded = b"\0" + data + bytes(9)
+    assert_array_equal(call(lambda *a: run(padded, len(data) + 9, *a), rows, out), scores)
+
+
+def test_export_names_the_suffixes_it_knows(tmp_path):
+    with pytest.raises(ValueError, match=r"must end in \.h"):
+        Model(random_forest()).export(tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match="only a header"):
+        Model(random_forest()).export(tmp_path / "m.bin", unroll=True)
