@@ -2,8 +2,9 @@
 # To run your own classifier, put its model.h and some float32 rows.bin in the current folder.
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 PYTHON ?= python
+OPTIMIZE ?= -O2
 MAIN ?= $(HERE)main.c
-FLAGS := -mcpu=cortex-m3 -mthumb -O2 -ffunction-sections -fdata-sections -Wall -Wextra -Werror -I.
+FLAGS := -mcpu=cortex-m3 -mthumb $(OPTIMIZE) -ffunction-sections -fdata-sections -Wall -Wextra -Werror -I.
 
 .PHONY: run
 run: firmware.elf rows.bin

@@ -170,25 +170,24 @@ struct Model {
 
   // The first highest score, or for a single score 1 if it is above 0.
   TREEATTN_INLINE uint32_t best_class(const int32_t* scores) const {
-    if (n_outputs == 1) return scores[0] > 0;
     uint32_t best = 0;
     for (uint32_t v = 1; v < n_outputs; ++v) best = scores[v] > scores[best] ? v : best;
-    return best;
+    return n_outputs == 1 ? scores[0] > 0 : best;
   }
 
   // The value of a regression's output, or the logit of a class or bit.
-  TREEATTN_INLINE double value(const int32_t* scores, uint32_t output) const {
+  double value(const int32_t* scores, uint32_t output) const {
     return origin_of(output) + static_cast<double>(unit_of(output)) * scores[output];
   }
 
-  TREEATTN_INLINE float unit_of(uint32_t output) const {
+  float unit_of(uint32_t output) const {
     const uint32_t bits = unit.at(data, output);
     float result = 0;
     memcpy(&result, &bits, sizeof result);
     return result;
   }
 
-  TREEATTN_INLINE double origin_of(uint32_t output) const {
+  double origin_of(uint32_t output) const {
     const uint64_t high = origin_high.at(data, output);
     const uint64_t bits = high << 32 | origin_low.at(data, output);
     double result = 0;

@@ -8,11 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Inlining lets the compiler fold the widths and positions of a model known at compile time.
 #if defined(__CUDACC__)
-#define TREEATTN_INLINE __host__ __device__ __forceinline__
-#elif defined(__GNUC__)
-#define TREEATTN_INLINE __attribute__((always_inline)) inline
+#define TREEATTN_INLINE __host__ __device__ inline
 #else
 #define TREEATTN_INLINE inline
 #endif

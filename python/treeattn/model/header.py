@@ -52,7 +52,7 @@ __asm__(".ifndef {name}_{digest}\\n"
         "{name}_{digest}:\\n{name}_names_two_different_models:\\n.popsection\\n.endif");
 #endif
 
-// `used` keeps a copy of each function for callers in C.
+// `used` keeps a copy for callers in C, and `flatten` lets the model's layout fold into the code.
 {definitions}
 
 #endif  // __cplusplus
@@ -127,7 +127,7 @@ def to_header(stem: str, data: bytes, forest: Forest, schema: Schema, unroll: bo
             "    " + ", ".join(map(str, data[at : at + 19])) + "," for at in range(0, len(data), 19)
         ),
         definitions="\n\n".join(
-            f'extern "C" __attribute__((used)) inline {signature} {{\n'
+            f'extern "C" __attribute__((used, flatten)) inline {signature} {{\n'
             f"{textwrap.indent(body, '  ')}\n}}"
             for _, signature, body in functions
         ),

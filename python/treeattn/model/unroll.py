@@ -24,12 +24,12 @@ inline int32_t key_of(float x) {
 }
 
 // Ordered like the floats from zero up, with NaN and negative numbers below those.
-TREEATTN_INLINE int32_t rough_key_of(float x) {
+inline int32_t rough_key_of(float x) {
   return static_cast<int32_t>(treeattn::float_bits(x) + 0x7fffff);
 }
 
 // A key less one, which makes NaN highest.
-TREEATTN_INLINE int32_t before(int32_t key) {
+inline int32_t before(int32_t key) {
   return static_cast<int32_t>(static_cast<uint32_t>(key) - 1);
 }
 """
@@ -178,7 +178,7 @@ def _trees(group: range, forest: Forest, conditions: list[str], packed: list[np.
         ]
         body += _walk(f"tree{t}", forest.trees[t], conditions, at_leaf)
     signature = f"inline void add_trees_{group[0]}({_PARAMETERS}, uint32_t* sums)"
-    return _function(f"__attribute__((noinline)) {signature}", body + ending)
+    return _function(f"__attribute__((noinline, flatten)) {signature}", body + ending)
 
 
 def _walk(name: str, tree: Tree, conditions: list[str], at_leaf: list[str]) -> list[str]:
