@@ -1,0 +1,21 @@
+#include "kernels/cuda/device.h"
+
+#include <utility>
+
+#include "kernels/cuda/launch.cuh"
+
+namespace treeattn::cuda {
+
+Device open_device(int index, void* stream, std::function<void*(size_t)> allocate) {
+  constexpr size_t kChunkBytes = size_t{512} << 20;
+  // This library has its own copy of the CUDA runtime, and a new thread has no context yet.
+  check(cudaSetDevice(index), "choosing the device");
+  int multiprocessors = 0, shared_bytes = 0;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index),
+        "counting the multiprocessors");
+  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlock, index),
+        "measuring the shared memory");
+  return {stream, multiprocessors, size_t(shared_bytes), kChunkBytes, std::move(allocate)};
+}
+
+}  // namespace treeattn::cuda
