@@ -11,8 +11,8 @@
 namespace treeattn {
 namespace {
 
-constexpr size_t kParts = kMaskBytes / kWidth;  // vectors in a mask, or in kLanes words
-static_assert(kMaskBytes == 4 * kLanes);
+constexpr size_t kParts = kMaskBytes / kWidth;  // vectors in a mask
+constexpr size_t kTileParts = kLanes / kWords;  // vectors in a tile of projections
 
 // Transposes the kCount x kCount bit matrices that the vectors' bytes or nibbles form.
 template <size_t kCount>
@@ -123,22 +123,22 @@ TREEATTN_VECTOR_INLINE void project_tile(const ProjectionProgram& p, size_t inde
                                          const int16_t* levels, uint32_t* keys) {
   const ProjectionTile& tile = p.tiles[index];
   const int16_t* weights = p.weights + index * p.n_pairs * 2 * kLanes;
-  Ints sums[kParts][kProjectionRows];
+  Ints sums[kTileParts][kProjectionRows];
   TREEATTN_UNROLL
-  for (size_t i = 0; i < kParts * kProjectionRows; ++i) {
-    sums[i % kParts][i / kParts] = load<Ints>(tile.bias + i % kParts * kWords);
+  for (size_t i = 0; i < kTileParts * kProjectionRows; ++i) {
+    sums[i % kTileParts][i / kTileParts] = load<Ints>(tile.bias + i % kTileParts * kWords);
   }
   for (size_t pair = 0; pair < p.n_pairs; ++pair, weights += 2 * kLanes) {
     for (size_t r = 0; r < kProjectionRows; ++r) {
       const Ints level = Ints{} + load<int32_t>(levels + r * p.n_inputs * kLanes + p.pairs[pair]);
-      for (size_t part = 0; part < kParts; ++part) {
+      for (size_t part = 0; part < kTileParts; ++part) {
         sums[part][r] += multiply_pairs(level, load<Ints>(weights + 2 * part * kWords));
       }
     }
   }
   const uint32_t first_bit = tile.first_bit, n_keys = p.n_keys;
   keys += tile.first_column;
-  for (size_t part = 0; part < kParts; ++part) {
+  for (size_t part = 0; part < kTileParts; ++part) {
     const size_t lane = part * kWords;
     const Ints low = load<Ints>(tile.low + lane), high = load<Ints>(tile.high + lane);
     const Ints shift = load<Ints>(tile.shift + lane);
