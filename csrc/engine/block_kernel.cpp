@@ -159,51 +159,61 @@ void project(const ProjectionProgram p, const Block& block) {
   }
 }
 
-TREEATTN_VECTOR_INLINE Words read(const uint8_t* masks, Term term, size_t part) {
-  return load<Words>(masks + term.offset + part * kWidth) ^ term.flip;
-}
-
-TREEATTN_VECTOR_INLINE void write_indices(const Term* term, const uint8_t* masks, uint8_t* out) {
-  for (size_t part = 0; part < kParts; ++part) {
-    Words v[4];
-    for (size_t bit = 0; bit < 4; ++bit) v[bit] = read(masks, term[bit], part);
-    transpose_bits(v);
-    TREEATTN_UNROLL
-    for (size_t group = 0; group < 8; ++group) {
-      store(out + (8 * part + group) * kWidth, v[group % 4] >> (group & 4) & 0x0f0f0f0f);
-    }
+template <uint32_t kSteps>
+TREEATTN_VECTOR_INLINE Words chain(Words x, const Words* rest) {
+  if constexpr (kSteps == 1) {
+    return x;
+  } else {
+    const Words y = *rest;
+    constexpr uint32_t kStep = kSteps % 4;
+    x = kStep == kAnd ? x & y : kStep == kAndNot ? x & ~y : kStep == kNotAnd ? ~x & y : x | y;
+    return chain<kSteps / 4>(x, rest + 1);
   }
 }
 
-// Returns the terms that follow.
-const Term* run_gates(const Gate* gate, size_t count, const Term* term, uint8_t* masks,
-                      uint8_t* indices) {
-  for (const Gate* end = gate + count; gate != end; ++gate) {
-    Words result[kParts];
-    if (gate->kind == Gate::kIndex) {
-      write_indices(term, masks, indices + gate->target);
-      term += 4;
-      continue;
-    }
-    for (size_t part = 0; part < kParts; ++part) result[part] = read(masks, *term, part);
-    if (gate->kind == Gate::kSelect) {
-      for (size_t part = 0; part < kParts; ++part) {
-        result[part] = (result[part] & read(masks, term[1], part)) |
-                       (~result[part] & read(masks, term[2], part));
-      }
-      term += 3;
-    } else {
-      ++term;
-      for (uint32_t rest = gate->kind - 1; rest != 0; --rest, ++term) {
-        for (size_t part = 0; part < kParts; ++part) {
-          result[part] = (result[part] ^ term->flip_result) & read(masks, *term, part);
+// Returns the operands that follow.
+template <uint32_t kKind>
+TREEATTN_VECTOR_INLINE const uint32_t* run_batch(size_t n_gates, const uint32_t* operands,
+                                                 uint8_t* masks, uint8_t* indices) {
+  constexpr size_t kInputs = kKind == kIndex || kKind >= 64 ? 4 : kKind < 4 || kKind >= 16 ? 3 : 2;
+  do {
+    const uint8_t* inputs[kInputs];
+    for (size_t i = 0; i < kInputs; ++i) inputs[i] = masks + *operands++;
+    uint8_t* out = (kKind == kIndex ? indices : masks) + *operands++;
+    for (size_t part = 0; part < kParts; ++part) {
+      Words v[kInputs];
+      for (size_t i = 0; i < kInputs; ++i) v[i] = load<Words>(inputs[i] + part * kWidth);
+      if constexpr (kKind == kIndex) {
+        transpose_bits(v);
+        for (size_t g = 0; g < 8; ++g) {
+          store(out + (8 * part + g) * kWidth, v[g % 4] >> (g & 4) & 0x0f0f0f0f);
         }
+      } else if constexpr (kKind < kIndex) {
+        store(out + part * kWidth, (v[0] & v[1]) | (~v[0] & (kKind == kSelect ? v[2] : ~v[2])));
+      } else {
+        store(out + part * kWidth, chain<kKind>(v[0], v + 1));
       }
     }
-    uint8_t* out = masks + gate->target;
-    for (size_t part = 0; part < kParts; ++part) store(out + part * kWidth, result[part]);
+  } while (--n_gates != 0);
+  return operands;
+}
+
+constexpr bool is_kind(uint32_t kind) {
+  return kind <= kIndex || kind / 4 == 1 || kind / 16 == 1 || kind / 64 == 1;
+}
+
+// The compiler turns the comparisons into one jump table.
+template <size_t... kKinds>
+const uint32_t* run_batches(const Batch* batch, size_t count, const uint32_t* operands,
+                            uint8_t* masks, uint8_t* indices, std::index_sequence<kKinds...>) {
+  for (const Batch* end = batch + count; batch != end; ++batch) {
+    const auto [kind, n_gates] = *batch;
+    (void)((is_kind(kKinds) && kind == kKinds &&
+            (operands = run_batch<is_kind(kKinds) ? kKinds : 0>(n_gates, operands, masks, indices),
+             true)) ||
+           ...);
   }
-  return term;
+  return operands;
 }
 
 constexpr size_t kGroups = 4;  // of rows, whose sums stay in registers
@@ -265,14 +275,20 @@ Lookups add_leaves(const Stage& stage, Lookups first, size_t n_outputs, const Bl
 
 // The vector form of Model::best_class.
 void pick_classes(const int32_t* scores, int32_t n_outputs, int32_t* classes) {
-  for (size_t row = 0; row < kBlockRows; row += kWords) {
-    Ints highest = load<Ints>(scores + row), best = n_outputs == 1 ? -(highest > 0) : Ints{};
-    for (int32_t v = 1; v < n_outputs; ++v) {
-      const Ints score = load<Ints>(scores + v * kBlockRows + row);
-      best = score > highest ? v : best;
-      highest = score > highest ? score : highest;
+  for (size_t row = 0; row < kBlockRows; row += kGroups * kWords) {
+    Ints highest[kGroups], best[kGroups];
+    for (size_t g = 0; g < kGroups; ++g) {
+      highest[g] = load<Ints>(scores + row + g * kWords);
+      best[g] = n_outputs == 1 ? -(highest[g] > 0) : Ints{};
     }
-    store(classes + row, best);
+    for (int32_t v = 1; v < n_outputs; ++v) {
+      for (size_t g = 0; g < kGroups; ++g) {
+        const Ints score = load<Ints>(scores + v * kBlockRows + row + g * kWords);
+        best[g] = score > highest[g] ? v : best[g];
+        highest[g] = score > highest[g] ? score : highest[g];
+      }
+    }
+    for (size_t g = 0; g < kGroups; ++g) store(classes + row + g * kWords, best[g]);
   }
 }
 
@@ -287,14 +303,15 @@ void TREEATTN_KERNEL(const Program& program, const Block& block) {
   for (size_t at = 0; at < kMaskBytes; at += kWidth) store(block.masks + at, Words{});
   project(program.projection, block);
 
-  const Gate* gates = program.gates;
-  const Term* terms = program.terms;
+  const Batch* batches = program.batches;
+  const uint32_t* operands = program.operands;
   Lookups lookups = {program.sections, program.runs, program.lookups, program.tables};
   for (size_t s = 0; s < program.n_stages; ++s) {
     const Stage stage = program.stages[s];
     slice(stage, program, block);
-    terms = run_gates(gates, stage.n_gates, terms, block.masks, block.indices);
-    gates += stage.n_gates;
+    operands = run_batches(batches, stage.n_batches, operands, block.masks, block.indices,
+                           std::make_index_sequence<kGateKinds>());
+    batches += stage.n_batches;
     lookups = add_leaves(stage, lookups, program.n_outputs, block);
   }
   if (block.classes != nullptr) pick_classes(block.scores, program.n_outputs, block.classes);

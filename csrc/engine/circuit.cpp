@@ -1,5 +1,8 @@
 #include "engine/circuit.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "engine/bit_writer.h"
 
 namespace treeattn {
@@ -7,8 +10,15 @@ namespace {
 
 constexpr Literal kFalse{0, false}, kTrue{0, true};
 
-uint32_t n_terms(Gate gate) {
-  return gate.kind == Gate::kIndex ? 4 : gate.kind == Gate::kSelect ? 3 : gate.kind;
+// Neighbours under the same operator commute. Sorting them leaves fewer kinds of gate.
+void sort_runs(std::vector<Link>& links) {
+  links.back().is_and = links[links.size() - 2].is_and;
+  for (auto run = links.begin(); run != links.end();) {
+    const auto end =
+        std::find_if(run, links.end(), [&](Link l) { return l.is_and != run->is_and; });
+    std::partition(run, end, [](Link link) { return link.z.flip == link.is_and; });
+    run = end;
+  }
 }
 
 // Bisects the bounds. A number between two that are already settled shares their leading bits, so
@@ -43,37 +53,44 @@ struct Bisection {
 
 }  // namespace
 
-Literal Circuit::add_gate(uint32_t kind) {
-  gates.push_back({n_masks_, kind});
-  return {n_masks_++, false};
+Literal Circuit::add_gate(Gate gate) {
+  gate.result = static_cast<uint32_t>(levels_.size());
+  gates_.push_back(gate);
+  levels_.push_back(0);
+  return {gate.result, false};
 }
 
-void Circuit::add_term(Literal z, bool flip_result) {
-  terms.push_back({z.mask, z.flip ? ~0u : 0u, flip_result ? ~0u : 0u});
-}
-
-// `z OR rest` is computed as the complement of `NOT z AND NOT rest`.
-Literal Circuit::chain(const std::vector<Link>& links) {
+// `z OR rest` is the complement of `NOT z AND NOT rest`, so each step is an AND of two literals.
+Literal Circuit::chain(std::vector<Link> links) {
   // A sliced bit is copied even when it stands alone, since the next stage overwrites it.
   if (links.size() == 1 && links[0].z.mask >= kFirstFree) return links[0].z;
-  add_term(links.back().z);
-  bool complemented = false;
-  for (auto link = links.rbegin() + 1; link != links.rend(); ++link) {
-    add_term(link->z ^ !link->is_and, complemented == link->is_and);
-    complemented = !link->is_and;
+  if (links.size() == 1) links.push_back(links[0]);
+  sort_runs(links);
+  Literal result = links.back().z;
+  for (auto link = links.rbegin() + 1; link != links.rend();) {
+    Gate gate{0, 1, {result.mask}, 0};
+    uint32_t digit = 1;
+    for (; link != links.rend() && gate.n_inputs < 4; ++link, digit *= 4) {
+      const uint32_t step = 2 * (result.flip == link->is_and) + (link->z.flip == link->is_and);
+      gate.kind += digit * step;
+      gate.inputs[gate.n_inputs++] = link->z.mask;
+      result.flip = (step == kOr) == link->is_and;
+    }
+    gate.kind += digit;
+    result.mask = add_gate(gate).mask;
   }
-  return add_gate(static_cast<uint32_t>(links.size())) ^ complemented;
+  return result;
 }
 
 Literal Circuit::select(Literal which, Literal if_set, Literal if_clear) {
   if (if_set == if_clear) return if_set;
-  for (const Literal z : {which, if_set, if_clear}) add_term(z);
-  return add_gate(Gate::kSelect);
+  if (which.flip) std::swap(if_set, if_clear);
+  const uint32_t kind = if_set.flip == if_clear.flip ? kSelect : kSelectNot;
+  return add_gate({kind, 3, {which.mask, if_set.mask, if_clear.mask}, 0}) ^ if_set.flip;
 }
 
-void Circuit::index(const Literal (&bits)[4], uint32_t target) {
-  for (const Literal z : bits) add_term(z);
-  gates.push_back({target, Gate::kIndex});
+void Circuit::index(const std::array<uint32_t, 4>& masks, uint32_t target) {
+  gates_.push_back({kIndex, 4, masks, target});
 }
 
 std::vector<Literal> Circuit::at_least(uint32_t first_mask, uint32_t width,
@@ -83,24 +100,61 @@ std::vector<Literal> Circuit::at_least(uint32_t first_mask, uint32_t width,
   return bisection.results;
 }
 
+uint32_t Circuit::sliced_bytes_read() const {
+  uint32_t bytes = 0;
+  for (size_t g = n_batched_; g < gates_.size(); ++g) {
+    for (const uint32_t mask : gates_[g].inputs) {
+      if (mask >= kFirstSliced && mask < kFirstFree) bytes |= 1u << (mask - kFirstSliced) / 8;
+    }
+  }
+  return bytes;
+}
+
+// A gate's level is one more than those of its inputs that are new too.
+uint32_t Circuit::batch_gates() {
+  const auto level = [this](const Gate& gate) {
+    uint32_t highest = 0;
+    for (const uint32_t mask : gate.inputs) highest = std::max(highest, levels_[mask]);
+    return gate.kind == kIndex ? UINT32_MAX : highest + 1;
+  };
+  const auto first = gates_.begin() + n_batched_, last = gates_.end();
+  const size_t earlier = batches.size();
+  for (auto gate = first; gate != last; ++gate) {
+    if (gate->kind != kIndex) levels_[gate->result] = level(*gate);
+  }
+  std::stable_sort(first, last, [&](const Gate& a, const Gate& b) {
+    return std::make_pair(level(a), a.kind) < std::make_pair(level(b), b.kind);
+  });
+  for (auto gate = first; gate != last; ++gate) {
+    if (gate == first || gate->kind != batches.back().kind) batches.push_back({gate->kind, 0});
+    ++batches.back().n_gates;
+    if (gate->kind != kIndex) levels_[gate->result] = 0;
+  }
+  n_batched_ = gates_.size();
+  return static_cast<uint32_t>(batches.size() - earlier);
+}
+
 uint32_t Circuit::place_masks() {
-  std::vector<uint32_t> readers(n_masks_), place(n_masks_), vacant;
-  for (const Term& term : terms) ++readers[term.offset];
-  for (uint32_t mask = 0; mask < kFirstFree; ++mask) place[mask] = mask;
+  std::vector<uint32_t> readers(levels_.size()), place(levels_.size()), vacant;
+  for (const Gate& gate : gates_) {
+    for (uint32_t i = 0; i < gate.n_inputs; ++i) ++readers[gate.inputs[i]];
+  }
+  std::iota(place.begin(), place.begin() + kFirstFree, 0);
   uint32_t n_places = kFirstFree;
-  Term* term = terms.data();
-  for (Gate& gate : gates) {
-    for (const Term* end = term + n_terms(gate); term != end; ++term) {
-      const uint32_t mask = term->offset;
-      term->offset = place[mask] * kMaskBytes;
+  for (const Gate& gate : gates_) {
+    for (uint32_t i = 0; i < gate.n_inputs; ++i) {
+      const uint32_t mask = gate.inputs[i];
+      operands.push_back(place[mask] * kMaskBytes);
       if (--readers[mask] == 0 && mask >= kFirstFree) vacant.push_back(place[mask]);
     }
-    if (gate.kind == Gate::kIndex) continue;
-    if (vacant.empty()) vacant.push_back(n_places++);
-    place[gate.target] = vacant.back();
-    gate.target = vacant.back() * kMaskBytes;
-    vacant.pop_back();
+    if (gate.kind != kIndex) {
+      if (vacant.empty()) vacant.push_back(n_places++);
+      place[gate.result] = vacant.back();
+      vacant.pop_back();
+    }
+    operands.push_back(gate.kind == kIndex ? gate.result : place[gate.result] * kMaskBytes);
   }
+  gates_ = {};
   return n_places;
 }
 

@@ -1,6 +1,7 @@
 // Builds the gates of a Program.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -26,26 +27,39 @@ struct Link {
 
 class Circuit {
  public:
-  std::vector<Gate> gates;
-  std::vector<Term> terms;
+  std::vector<Batch> batches;
+  std::vector<uint32_t> operands;  // filled by place_masks
 
-  Literal chain(const std::vector<Link>& links);
+  Literal chain(std::vector<Link> links);
   Literal select(Literal which, Literal if_set, Literal if_clear);
-  void index(const Literal (&bits)[4], uint32_t target);
+  void index(const std::array<uint32_t, 4>& masks, uint32_t target);
 
   // For each of the ascending, distinct `bounds`, whether the unsigned number whose bit b is the
   // mask `first_mask + b` is at least that.
   std::vector<Literal> at_least(uint32_t first_mask, uint32_t width,
                                 const std::vector<uint32_t>& bounds);
 
+  // A bit for each eight sliced masks, set if a gate that is not yet in a batch reads one of them.
+  uint32_t sliced_bytes_read() const;
+
+  // Orders the new gates into batches, and returns how many that added.
+  uint32_t batch_gates();
+
   // Gives each result a place, reusing those that are no longer read. Returns how many there are.
   uint32_t place_masks();
 
  private:
-  Literal add_gate(uint32_t kind);
-  void add_term(Literal z, bool flip_result = false);
+  struct Gate {
+    uint32_t kind, n_inputs;
+    std::array<uint32_t, 4> inputs;
+    uint32_t result;
+  };
 
-  uint32_t n_masks_ = kFirstFree;
+  Literal add_gate(Gate gate);
+
+  std::vector<Gate> gates_;
+  std::vector<uint32_t> levels_ = std::vector<uint32_t>(kFirstFree);  // one for each mask
+  size_t n_batched_ = 0;
 };
 
 }  // namespace treeattn

@@ -12,8 +12,8 @@ Program Plan::program() const {
   return {{inputs.data(), tiles.data(), pairs.data(), weights.data(), size(inputs), size(tiles),
            size(pairs), n_keys},
           stages.data(),
-          circuit.gates.data(),
-          circuit.terms.data(),
+          circuit.batches.data(),
+          circuit.operands.data(),
           sections.data(),
           runs.data(),
           lookups.data(),
@@ -28,12 +28,12 @@ double Plan::cycles() const {
       100.0 + 10.0 * lookups.size() + 20.0 * runs.size() + 64.0 * sections.size();
   const double per_row =
       3.0 * stages.size() + 12.0 * inputs.size() + (4.0 + pairs.size()) * tiles.size();
-  return 3.0 * circuit.terms.size() + bias.size() * per_output + kBlockRows * per_row;
+  return 2.0 * circuit.operands.size() + bias.size() * per_output + kBlockRows * per_row;
 }
 
 void Plan::add_stage(Stage stage) {
-  stage.n_gates = static_cast<uint32_t>(circuit.gates.size() - staged_gates_);
-  staged_gates_ = circuit.gates.size();
+  stage.needed_bytes = circuit.sliced_bytes_read();
+  stage.n_batches = circuit.batch_gates();
   stages.push_back(stage);
 }
 

@@ -36,9 +36,6 @@ struct Plan {
 
   // Adds a stage, with the gates that were built since the stage before.
   void add_stage(Stage stage);
-
- private:
-  size_t staged_gates_ = 0;
 };
 
 // Adds the projection and the stages that slice keys. Returns each condition's mask.

@@ -169,24 +169,13 @@ struct ConditionPlanner {
     for (auto feature = features.begin(); feature != features.end();) {
       // Keys lie in whole tiles, so their stages stay aligned and inside the row.
       const uint64_t start = feature->first & (source == Stage::kColumns ? ~31ull : ~127ull);
-      const size_t first_term = plan.circuit.terms.size();
       for (; feature != features.end() && feature->first < start + 128; ++feature) {
         const auto first_mask = static_cast<uint32_t>(kFirstSliced + feature->first - start);
         source == Stage::kColumns ? column(first_mask, feature->second)
                                   : projection(first_mask, feature->second);
       }
-      plan.add_stage(
-          {source, static_cast<uint32_t>(start / 32), bytes_read(first_term), 0, 0, 0, 0});
+      plan.add_stage({source, static_cast<uint32_t>(start / 32), 0, 0, 0, 0, 0});
     }
-  }
-
-  uint32_t bytes_read(size_t first_term) const {
-    uint32_t bytes = 0;
-    for (size_t t = first_term; t < plan.circuit.terms.size(); ++t) {
-      const uint32_t mask = plan.circuit.terms[t].offset;
-      if (mask >= kFirstSliced && mask < kFirstFree) bytes |= 1u << (mask - kFirstSliced) / 8;
-    }
-    return bytes;
   }
 };
 

@@ -31,9 +31,13 @@ class Packer {
       if (open_.size() == 3) close(open_.begin());
       open = open_.insert(open_.end(), {{std::vector<int64_t>(16 * plan_.bias.size()), 0}, {}, 0});
     }
-    std::copy_n(path.begin(), depth, open->bits + open->used);
+    uint32_t flips = 0;
+    for (uint32_t d = 0; d < depth; ++d) {
+      open->masks[open->used + d] = path[d].mask;
+      flips |= path[d].flip << d;
+    }
     for (uint32_t index = 0; index < 16; ++index) {
-      const uint32_t turns = index >> open->used & ((1u << depth) - 1);
+      const uint32_t turns = (index >> open->used & ((1u << depth) - 1)) ^ flips;
       for (size_t v = 0; v < plan_.bias.size(); ++v) {
         open->piece.values[16 * v + index] += scale * value(turns, v);
       }
@@ -51,12 +55,12 @@ class Packer {
  private:
   struct Open {
     Piece piece;
-    Literal bits[kLevels];
+    std::array<uint32_t, kLevels> masks;
     uint32_t used;
   };
 
   void close(std::vector<Open>::iterator open) {
-    plan_.circuit.index(open->bits, static_cast<uint32_t>(closed_.size() * kBlockRows));
+    plan_.circuit.index(open->masks, static_cast<uint32_t>(closed_.size() * kBlockRows));
     closed_.push_back(std::move(open->piece));
     open_.erase(open);
     if (closed_.size() < kPiecesPerStage) return;

@@ -23,19 +23,17 @@ inline constexpr uint32_t kNanKey = 0xffffffff;
 // Mask 0 is all clear. Slicing four columns writes bit b of column c to mask 1 + 32 * c + b.
 inline constexpr uint32_t kFirstSliced = 1, kFirstFree = kFirstSliced + 4 * 32;
 
-// A gate's input. A chain starts from its first input and goes on with
-// result = (result ^ flip_result) & (mask ^ flip).
-struct Term {
-  uint32_t offset;  // of the mask, in bytes
-  uint32_t flip, flip_result;
-};
+// The kinds of gate. A chain joins two to four masks, with one Step for each after the first. Its
+// kind is a 1 followed by its steps as base-4 digits, the first step last.
+enum Step : uint32_t { kAnd, kAndNot, kNotAnd, kOr };  // x & y, x & ~y, ~x & y, x | y
+inline constexpr uint32_t kSelect = 0;                 // x ? y : z
+inline constexpr uint32_t kSelectNot = 1;              // x ? y : ~z
+inline constexpr uint32_t kIndex = 2;                  // from four masks, a byte for each row
+inline constexpr uint32_t kGateKinds = 2 * 4 * 4 * 4;
 
-struct Gate {
-  static constexpr uint32_t kSelect = 0;   // terms: which, if set, if clear
-  static constexpr uint32_t kIndex = ~0u;  // terms: four bits, from which each row gets a byte
-
-  uint32_t target;  // in bytes: into the masks, or for kIndex into the indices
-  uint32_t kind;    // the above, or the length of a chain
+// Gates of one kind. Each one's operands are the offsets of its inputs and then of its result.
+struct Batch {
+  uint32_t kind, n_gates;
 };
 
 // Lookups whose sum fits in a byte, and what that sum is multiplied by.
@@ -57,7 +55,7 @@ struct Stage {
   Source source;
   uint32_t first_column;
   uint32_t needed_bytes;  // a bit for each of the four keys' 16 bytes
-  uint32_t n_gates, n_sections, n_runs, n_lookups;
+  uint32_t n_batches, n_sections, n_runs, n_lookups;
 };
 
 // Projections go in tiles of kLanes. Each is clamped to the range of its thresholds, counted from
@@ -86,8 +84,8 @@ struct ProjectionProgram {
 struct Program {
   ProjectionProgram projection;
   const Stage* stages;
-  const Gate* gates;
-  const Term* terms;
+  const Batch* batches;
+  const uint32_t* operands;
   const Section* sections;
   const Run* runs;
   const uint32_t* lookups;  // offsets into the indices
