@@ -1,9 +1,13 @@
 import os
+import shlex
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+
+from treeattn.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -30,3 +34,25 @@ def tool():
         return path
 
     return find
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def error(self):
+        """The message of a command that failed as it should: with one line, and nothing else."""
+        assert self.status != 0
+        assert self.out == ""
+        [line] = self.err.splitlines()
+        assert line.startswith("treeattn: error: ")
+        assert "TREEATTN_TRACEBACK" not in line
+        return line
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a `treeattn` command line in this process."""
+    return lambda line: Finished(main(shlex.split(line)), *capsys.readouterr())

@@ -1,0 +1,5 @@
+import sys
+
+from treeattn.cli import main
+
+sys.exit(main())

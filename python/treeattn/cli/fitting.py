@@ -1,0 +1,151 @@
+"""`treeattn fit`: reads the files, hands them to the right learner, and reports."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+import treeattn
+from treeattn.cli.options import Reading, check_output
+from treeattn.cli.pictures import check_picture, save_picture
+from treeattn.cli.showing import describe
+from treeattn.data.examples import Examples, Roles, read_examples
+from treeattn.data.function_files import is_function_file, read_function
+from treeattn.data.table import NotANumberError, Table, listing
+from treeattn.model import Model
+from treeattn.model.wording import count
+from treeattn.training.history import History
+
+_TABLE_OPTIONS = ("target", "task", "group", "weight", "ignore", "categorical", "projections")
+_FUNCTION_OPTIONS = ("exact", "max_gates")
+
+
+@dataclass(frozen=True)
+class Request:
+    data: tuple[Path, ...]
+    output: Path
+    target: str | None
+    task: str | None
+    max_bytes: int | None
+    valid: tuple[Path, ...]
+    group: str | None
+    weight: str | None
+    ignore: tuple[str, ...]
+    categorical: tuple[str, ...]
+    projections: int | None
+    exact: bool | None
+    max_gates: int | None
+    seed: int
+    device: str
+    history: Path | None
+    quiet: bool
+    reading: Reading
+
+    def refuse(self, options: tuple[str, ...], kind: str) -> None:
+        for name in options:
+            if getattr(self, name) not in (None, ()):
+                raise ValueError(f"--{name.replace('_', '-')} does not apply to {kind}")
+
+
+def fit(request: Request) -> None:
+    inputs = [*request.data, *request.valid]
+    check_output(request.output, inputs)
+    check_output(request.history, inputs)
+    check_picture(request.history)
+    if request.history and request.history.resolve() == request.output.resolve():
+        raise ValueError("the model and the history need a file each")
+    if len(kinds := set(map(is_function_file, inputs))) > 1:
+        raise ValueError("tables and Boolean functions cannot be mixed")
+    model, history, report = (_fit_function if kinds.pop() else _fit_tables)(request)
+    model.save(request.output)
+    if request.history:
+        save_picture(history.plot, request.history)
+    click.echo(f"{report}\nwrote {request.output}: {describe(model)}\nnext: {_next(request)}")
+
+
+def _fit_function(request: Request) -> tuple[Model, History, str]:
+    request.refuse(_TABLE_OPTIONS, "a Boolean function")
+    if request.device != "cpu":
+        raise ValueError("--device does not apply to a Boolean function")
+    function = read_function(request.data)
+    valid = read_function(request.valid) if request.valid else None
+    fitted = treeattn.fit_function(
+        function,
+        valid=valid,
+        max_bytes=request.max_bytes,
+        max_gates=request.max_gates,
+        exact=request.exact,
+        seed=request.seed,
+        progress=not request.quiet,
+    )
+    return fitted.model, fitted.history, fitted.summary()
+
+
+def _fit_tables(request: Request) -> tuple[Model, History, str]:
+    request.refuse(_FUNCTION_OPTIONS, "a table")
+    if request.valid and request.group:
+        raise ValueError("--valid and --group both say what to validate on; give one of them")
+    train, valid = _read(request)
+    task = _task(train, chosen=request.task is None)
+    if not request.quiet:
+        click.echo(f"{_columns(train)}\n{task}", err=True)
+    learner = "TreeAttentionClassifier" if train.classify else "TreeAttentionRegressor"
+    estimator = getattr(treeattn, learner)(
+        max_bytes=request.max_bytes,
+        projections="auto" if request.projections is None else request.projections,
+        random_state=request.seed,
+        device=request.device,
+        verbose=not request.quiet,
+    )
+    estimator.fit(
+        train.X,
+        train.y,
+        sample_weight=train.weights,
+        eval_set=None if valid is None else (valid.X, valid.y),
+        groups=train.groups,
+    )
+    score = f"{'accuracy' if train.classify else 'R2'} {estimator.validation_score_:.4f}"
+    report = f"{task}\nvalidation {score}, on {estimator.validation_}"
+    return estimator.model_, estimator.history_, report
+
+
+def _read(request: Request) -> tuple[Examples, Examples | None]:
+    format = request.reading.format()
+    first = Table(request.data[0], format)
+    others = [Table(path, format, first.names) for path in [*request.data[1:], *request.valid]]
+    n = len(request.data) - 1
+    classify = None if request.task is None else request.task == "classify"
+    roles = Roles(
+        request.target, classify, request.ignore, request.categorical, request.weight, request.group
+    )
+    try:
+        return read_examples([first, *others[:n]], others[n:], roles)
+    except NotANumberError as error:
+        column = shlex.quote(error.column)
+        raise ValueError(f"{error}; if it holds categories, pass --categorical {column}") from None
+
+
+def _columns(train: Examples) -> str:
+    worded = list(train.X.select_dtypes("category"))
+    numbers = count(train.X.shape[1] - len(worded), "column")
+    text = f"{count(len(train.X), 'row')}; {numbers} of numbers"
+    return text + (f" and {len(worded):,} of categories: {listing(worded, 12)}" if worded else "")
+
+
+def _task(train: Examples, chosen: bool) -> str:
+    distinct = train.y.nunique()
+    if train.classify:
+        text, other = f"classification of {train.y.name!r} into {distinct:,} classes", "regress"
+    else:
+        text, other = f"regression on {train.y.name!r}", "classify"
+    arguable = train.y.dtype.kind == "i" if train.classify else (train.y % 1 == 0).all()
+    return text + (f" (--task {other} changes that)" if chosen and arguable else "")
+
+
+def _next(request: Request) -> str:
+    """A table that needed options will need them again, so the next command then shows them."""
+    model = shlex.quote(str(request.output))
+    if options := request.reading.arguments():
+        return " ".join(["treeattn predict", model, shlex.quote(str(request.data[0])), *options])
+    return f"treeattn show {model}"

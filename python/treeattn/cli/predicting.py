@@ -1,0 +1,88 @@
+"""`treeattn predict`: streams rows through a model and into CSV."""
+
+import csv
+import io
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import numpy as np
+
+from treeattn.cli.feed import Rows, coded, open_feed
+from treeattn.cli.options import Reading, check_output
+from treeattn.model import Model, Task, open_atomically
+
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*([eE][+-]?\d+)?$)")
+
+
+def predict(
+    model: Path,
+    data: Path,
+    output: Path | None,
+    proba: bool,
+    keep: Sequence[str],
+    raw: bool,
+    reading: Reading,
+) -> None:
+    _check_destination(output, [model, data])
+    loaded = Model.load(model)
+    columns = _Columns(loaded, proba, raw)
+    batches = open_feed(data, reading, loaded).with_columns(keep)
+    pending = _csv([map(columns.text, [*keep, *columns.names])])  # until a batch has been read
+    with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:
+        for rows, kept in batches:
+            cells = [texts.map(columns.text, object).tolist() for texts in kept]
+            file.write(pending + _csv(zip(*cells, *columns.predict(rows), strict=True)))
+            pending = b""
+        file.write(pending)
+        file.flush()
+
+
+def _check_destination(output: Path | None, inputs: list[Path]) -> None:
+    check_output(output, inputs)
+    if output is not None and output.suffix.lower() in (".gz", ".parquet", ".pq", ".tsv", ".xlsx"):
+        raise ValueError(f"{output}: predictions are written as CSV, so end the name in .csv")
+    with suppress(io.UnsupportedOperation):
+        stream = os.fstat(sys.stdout.fileno())
+        if output is None and any(os.path.samestat(stream, path.stat()) for path in inputs):
+            raise ValueError("standard output is one of the input files; send it elsewhere")
+
+
+def _csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+class _Columns:
+    """The columns that a model writes."""
+
+    def __init__(self, model: Model, proba: bool, raw: bool) -> None:
+        if proba and model.task is Task.VALUES:
+            raise ValueError("--proba needs a model of classes or bits, but this is a regression")
+        self._model, self._proba, self._raw = coded(model), proba, raw
+        outputs = model.schema.outputs
+        labels = model.schema.labels or range(max(2, len(model.forest.bias)))
+        self._labels = np.array([self.text(str(label)) for label in labels], object)
+        self.names = ["prediction"] if len(outputs) == 1 else list(outputs)
+        if proba:
+            self.names += [f"p({x})" for x in (labels if model.task is Task.CLASSES else outputs)]
+
+    def text(self, text: str) -> str:
+        """Text that a spreadsheet will not run: an apostrophe goes in front of a formula."""
+        return f"'{text}" if not self._raw and _FORMULA.match(text) else text
+
+    def predict(self, rows: Rows) -> list[list]:
+        predicted = self._model.predict(rows).reshape(len(rows), -1)
+        if self._model.task is Task.CLASSES:
+            predicted = self._labels[predicted]
+        elif self._model.task is Task.BITS:
+            predicted = predicted.astype(np.uint8)
+        columns = predicted.T.tolist()
+        if self._proba:
+            chances = self._model.predict_proba(rows).T.tolist()
+            columns += [[f"{p:.7g}" for p in column] for column in chances]
+        return columns

@@ -1,0 +1,84 @@
+"""`treeattn show` and `treeattn info`."""
+
+import math
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import click
+
+from treeattn import _engine
+from treeattn.cli.options import Reading, check_output
+from treeattn.cli.pictures import check_picture, save_picture
+from treeattn.model import Model
+from treeattn.model.wording import count
+
+
+def describe(model: Model) -> str:
+    trees = count(len(model.forest.trees), "tree")
+    return f"{count(model.nbytes, 'byte')}, {trees}, {count(model.n_nodes, 'node')}"
+
+
+def show(
+    model: Path,
+    plot: Path | None,
+    trees: Sequence[int],
+    depth: int,
+    data: Path | None,
+    row: int,
+    reading: Reading,
+) -> None:
+    check_output(plot, [model, data])
+    check_picture(plot)
+    loaded = Model.load(model)
+    values = None if data is None else _row(loaded, data, row, reading)
+    if values is not None:
+        click.echo(loaded.explain(values))
+    elif plot is None:
+        click.echo(f"# {describe(loaded)}\n{loaded.rules()}", nl=False)
+    if plot is not None:
+        save_picture(lambda: loaded.plot(values, trees=trees or None, depth=depth), plot)
+        click.echo(f"wrote {plot}", err=values is not None)
+
+
+def _row(model: Model, data: Path, number: int, reading: Reading) -> list:
+    """A file's row, counted from 1, as the user's values."""
+    from treeattn.cli.feed import open_feed
+
+    seen = 0
+    for rows, _ in open_feed(data, reading, model).with_columns([]):
+        if number <= seen + len(rows):
+            cells = zip(rows[number - seen - 1].tolist(), model.schema.columns, strict=True)
+            return [
+                x if column.categories is None or math.isnan(x) else column.categories[int(x)]
+                for x, column in cells
+            ]
+        seen += len(rows)
+    raise ValueError(f"{data} has {count(seen, 'row')}, so there is no row {number:,}")
+
+
+def info() -> None:
+    import torch
+
+    from treeattn import ops
+
+    try:
+        release = version("treeattn")
+    except PackageNotFoundError:
+        release = "not installed; running from its source"
+    if not ops.cuda_built():
+        usable = "no: this build has no CUDA kernels; install again with nvcc on the PATH"
+    elif torch.version.cuda is None:
+        usable = "no: this torch is built for the CPU only"
+    elif not torch.cuda.is_available():
+        usable = "no: torch finds no GPU or no driver"
+    else:
+        usable = f"yes: {torch.cuda.get_device_name()}"
+    facts = {
+        "version": release,
+        "torch": torch.__version__,
+        "instruction set": _engine.instruction_set(),
+        "CUDA built": "yes" if ops.cuda_built() else "no",
+        "CUDA usable": usable,
+    }
+    click.echo("\n".join(f"{name:17}{value}" for name, value in facts.items()))
