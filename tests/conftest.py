@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from treeattn.cli import main
+from treeattn import _engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -56,3 +57,25 @@ class Finished(NamedTuple):
 def cli(capsys):
     """Runs a `treeattn` command line in this process."""
     return lambda line: Finished(main(shlex.split(line)), *capsys.readouterr())
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where the operators are tested: the CPU, or the device that TREEATTN_TEST_DEVICE names."""
+    return os.environ.get("TREEATTN_TEST_DEVICE", "cpu")
+
+
+@pytest.fixture
+def each_isa(monkeypatch, device):
+    """Iterating over `each_isa()` forces each instruction set that this CPU has, in turn."""
+
+    def each():
+        for name in ("baseline", "avx2", "avx512") if device == "cpu" else ["baseline"]:
+            monkeypatch.setenv("TREEATTN_ISA", name)
+            try:
+                _engine.instruction_set()
+            except ValueError:
+                return
+            yield name
+
+    return each

@@ -8,6 +8,12 @@ from typing import Any
 
 _SUBMODULES = ("functional", "logic", "ops", "reference")
 _HOMES = {
+    "Codes": "treeattn.codes",
+    "Thresholds": "treeattn.thresholds",
+    "TreeAttention": "treeattn.layer",
+    "anneal": "treeattn.networks",
+    "fit": "treeattn.training.loop",
+    "harden": "treeattn.networks",
     "Model": "treeattn.model",
     "get_include": "treeattn.model",
     "read_function": "treeattn.data.function_files",

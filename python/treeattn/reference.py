@@ -31,10 +31,22 @@ def attention(x: Tensor, select: Tensor, negate: Tensor, boundary: Tensor) -> Te
     return split(gate(x, select, negate, boundary))
 
 
-def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
-    """Each tree's output, `[B, T, V]`. Leaves `[T, L, V]` are log-values, or reals if `mean`."""
-    weights = split(branches).unsqueeze(-1)
+def read(
+    attention: Tensor, leaves: Tensor, *, label: Tensor | None = None, mean: bool = False
+) -> Tensor:
+    """Each tree's output, `[B, T, V]`. Leaves `[T, L, V]` are log-values, or reals if `mean`.
+
+    With a `label` `[B]`, each row reads the leaves less their value for its label.
+    """
+    if label is not None:
+        attention = attention - leaves.permute(2, 0, 1)[label]
+    weights = attention.unsqueeze(-1)
     return (weights.exp() * leaves).sum(-2) if mean else logic.logsum(weights + leaves, -2)
+
+
+def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
+    """Each tree's output, `[B, T, V]`, from its branches."""
+    return read(split(branches), leaves, mean=mean)
 
 
 def tree(

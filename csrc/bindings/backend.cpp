@@ -1,0 +1,54 @@
+#include "bindings/backend.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "bindings/checks.h"
+#include "kernels/cpu/kernels.h"
+
+namespace treeattn::bindings {
+namespace {
+
+cpu::Threads torch_threads() {
+  return {torch::stable::get_num_threads(),
+          [](int64_t n, const std::function<void(int64_t)>& task) {
+            torch::stable::parallel_for(0, n, 1, [&](int64_t begin, int64_t end) {
+              for (int64_t i = begin; i < end; ++i) task(i);
+            });
+          }};
+}
+
+// Only memory on the host can be looked at without waiting for a device.
+template <class Real>
+void check_indices(const Problem<Real>& p) {
+  for (int64_t i = 0; p.ranges && i < p.inputs; ++i) {
+    const int32_t* r = p.ranges + 3 * i;
+    require(0 <= r[0] && r[0] < p.columns && 0 <= r[1] && r[1] <= r[2] && r[2] <= 255, "ranges[", i,
+            "] must be a column below ", p.columns, ", then 0 <= low <= high <= 255, but is (",
+            r[0], ", ", r[1], ", ", r[2], ")");
+  }
+  for (int64_t row = 0; p.label && row < p.rows; ++row) {
+    require(0 <= p.label[row] && p.label[row] < p.outputs, "a label must be from 0 to ",
+            p.outputs - 1, ", but row ", row, " has ", p.label[row]);
+  }
+}
+
+}  // namespace
+
+template <class Real>
+void run(const Tensor&, const Problem<Real>& problem, const Outputs<Real>& outputs) {
+  check_indices(problem);
+  cpu::forward(problem, outputs, torch_threads());
+}
+
+template <class Real>
+void run(const Tensor&, const Problem<Real>& problem, const Gradients<Real>& grads) {
+  check_indices(problem);
+  cpu::backward(problem, grads, torch_threads());
+}
+
+template void run(const Tensor&, const Problem<float>&, const Outputs<float>&);
+template void run(const Tensor&, const Problem<double>&, const Outputs<double>&);
+template void run(const Tensor&, const Problem<float>&, const Gradients<float>&);
+template void run(const Tensor&, const Problem<double>&, const Gradients<double>&);
+
+}  // namespace treeattn::bindings

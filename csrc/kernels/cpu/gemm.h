@@ -1,0 +1,77 @@
+// A small matrix product, C[i][j] = sum_k A[i][k] B[k][j], in which B and C hold vectors.
+// It works in place on the tiles of a fused kernel, which a library product could not.
+#pragma once
+
+#include "kernels/cpu/vec.h"
+
+namespace treeattn::cpu {
+namespace {
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t down, across;  // the strides of the first and the second index
+};
+
+// k counts `runs` runs of `length`; in A, each run starts `run_stride` after the last.
+struct Depth {
+  int64_t length, runs = 1, run_stride = 0;
+};
+
+template <int Rows, int Columns, bool Add>
+TREEATTN_INLINE void gemm_block(Matrix<const Real> a, Matrix<const Vec> b, Matrix<Vec> c,
+                                Depth depth) {
+  Vec sum[Rows][Columns] = {};
+  for (int64_t run = 0; run < depth.runs; ++run, a.data += depth.run_stride) {
+    const Real* from = a.data;
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < depth.length; ++k, from += a.across, b.data += b.down) {
+#pragma GCC unroll 6
+      for (int i = 0; i < Rows; ++i)
+#pragma GCC unroll 2
+        for (int j = 0; j < Columns; ++j) sum[i][j] += from[i * a.down] * b.data[j * b.across];
+    }
+  }
+#pragma GCC unroll 6
+  for (int i = 0; i < Rows; ++i)
+#pragma GCC unroll 2
+    for (int j = 0; j < Columns; ++j) {
+      Vec& to = c.data[i * c.down + j * c.across];
+      to = Add ? to + sum[i][j] : sum[i][j];
+    }
+}
+
+template <int Rows, int Columns, bool Add>
+TREEATTN_INLINE void gemm_panel(int64_t rows, Matrix<const Real> a, Matrix<const Vec> b,
+                                Matrix<Vec> c, Depth depth) {
+  // Eight rows go as four and four: two alone would not fill the multipliers.
+  for (; rows >= Rows && !(Rows == 6 && rows == 8); rows -= Rows) {
+    gemm_block<Rows, Columns, Add>(a, b, c, depth);
+    a.data += Rows * a.down;
+    c.data += Rows * c.down;
+  }
+  if constexpr (Rows > 1) gemm_panel<Rows == 6 ? 4 : Rows / 2, Columns, Add>(rows, a, b, c, depth);
+}
+
+template <bool Add>
+__attribute__((noinline)) void gemm(int64_t rows, int64_t columns, Matrix<const Real> a,
+                                    Matrix<const Vec> b, Matrix<Vec> c, Depth depth) {
+  for (; columns >= 2; columns -= 2, b.data += 2 * b.across, c.data += 2 * c.across)
+    gemm_panel<6, 2, Add>(rows, a, b, c, depth);
+  if (columns) gemm_panel<6, 1, Add>(rows, a, b, c, depth);
+}
+
+// A long sum goes in pieces, which keeps B in the cache and the rounding error small.
+void gemm_long(int64_t rows, int64_t columns, Matrix<const Real> a, Matrix<const Vec> b,
+               Matrix<Vec> c, int64_t length) {
+  const int64_t piece = length <= 256 ? length : ceil_div(length, ceil_div(length, 256));
+  gemm<false>(rows, columns, a, b, c, {piece});
+  for (int64_t k = piece; k < length; k += piece) {
+    a.data += piece * a.across;
+    b.data += piece * b.down;
+    gemm<true>(rows, columns, a, b, c, {std::min(piece, length - k)});
+  }
+}
+
+}  // namespace
+}  // namespace treeattn::cpu

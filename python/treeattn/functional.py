@@ -1,0 +1,138 @@
+"""The soft tree on native kernels. `treeattn.reference` defines what these compute.
+
+`x` is beliefs `[..., X, 2]`, bool `[..., X]` or `Codes`. `select` is `[T, N, K, X]`, and `negate` and
+`boundary` are logits `[T, N, K]`. Beliefs and selections are renormalised, so logits serve as well
+as log-probabilities.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treeattn import ops, reference
+from treeattn.codes import Codes
+
+Input = Tensor | Codes
+
+
+def tree(
+    x: Input,
+    select: Tensor,
+    negate: Tensor,
+    boundary: Tensor,
+    leaves: Tensor,
+    *,
+    mean: bool = False,
+) -> Tensor:
+    """Each tree's output, `[..., T, V]`. Leaves `[T, L, V]` are log-values, or reals if `mean`."""
+    return forest(x, select, negate, boundary, leaves, mean=mean)[0]
+
+
+def forest(
+    x: Input,
+    select: Tensor,
+    negate: Tensor,
+    boundary: Tensor,
+    leaves: Tensor,
+    *,
+    label: Tensor | None = None,
+    mean: bool = False,
+    join: bool = False,
+    coarse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`tree` with all that a training step needs: the output, and each leaf's share of the rows.
+
+    `label` `[...]` makes each row read `leaves - leaves[..., label]`. `join` sums the trees' outputs.
+    `coarse` says that the output will be averaged over rows, which allows cheaper arithmetic: an
+    output e^-10 below its highest leaf may then be off by 0.01.
+    """
+    carrier, rows, ranges, leading = _flatten(x, select)
+    label = None if label is None else label.reshape(-1)
+    if _is_native(select):
+        arguments = (rows, select, negate, boundary, leaves, ranges, label, mean, join, coarse)
+        out, share = _apply(ops.Tree, carrier, *arguments)
+    else:
+        weights = attention(x, select, negate, boundary).reshape(-1, *leaves.shape[:2])
+        out = reference.read(weights, leaves, label=label, mean=mean)
+        out, share = out.sum(1) if join else out, weights.exp().mean(0)
+    return _unflatten(out, leading), share
+
+
+def attention(x: Input, select: Tensor, negate: Tensor, boundary: Tensor) -> Tensor:
+    """Each leaf's log-attention, `[..., T, L]`."""
+    carrier, rows, ranges, leading = _flatten(x, select)
+    if not _is_native(select):
+        bits = x.bits() if isinstance(x, Codes) else x
+        return reference.attention(bits, select, negate, boundary)
+    out = _apply(ops.Attention, carrier, rows, select, negate, boundary, ranges)
+    return _unflatten(out, leading)
+
+
+def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
+    """`tree` for your own gates: `branches` `[..., T, N, 2]` are log P(left) and log P(right)."""
+    if branches.dim() < 3:
+        raise ValueError(f"branches must have the shape [..., T, N, 2], but has {_shape(branches)}")
+    if not _is_native(leaves):
+        return reference.traverse(branches, leaves, mean=mean)
+    leading = branches.shape[:-3]
+    rows = _rows(branches, leading)
+    return _unflatten(_apply(ops.Traverse, rows, rows, leaves, mean), leading)
+
+
+def leading_shape(x: Input) -> torch.Size:
+    """The dimensions of x that count rows."""
+    if isinstance(x, Codes):
+        return x.codes.shape[:-1]
+    return x.shape[:-2] if x.is_floating_point() else x.shape[:-1]
+
+
+def _is_native(parameter: Tensor) -> bool:
+    return parameter.device.type in ("cpu", "cuda", "meta")
+
+
+def _apply(function: Any, *arguments: Any) -> Any:
+    """Under autocast the kernels run in float32, and their backward must see what they saw."""
+    if torch.is_autocast_enabled("cuda" if arguments[1].is_cuda else "cpu"):
+        halves = (torch.float16, torch.bfloat16)
+        arguments = tuple(
+            a.float() if getattr(a, "dtype", None) in halves else a for a in arguments
+        )
+    carrier, x, *others = arguments
+    return function.apply(carrier, x if carrier is None else x.detach(), *others)
+
+
+def _flatten(x: Input, select: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, torch.Size]:
+    """What takes x's gradient, x with one leading dimension, its ranges, and its leading shape."""
+    if not isinstance(x, Tensor | Codes):
+        raise TypeError(f"x must be a tensor or Codes, but is a {type(x).__name__}")
+    values = x.codes if isinstance(x, Codes) else x
+    if values.device != select.device:
+        raise ValueError(f"x must be on {select.device} like the tree, but is on {values.device}")
+    leading = leading_shape(x)
+    if isinstance(x, Codes):
+        position = None if x.position is None else _rows(x.position, leading)
+        return position, _rows(values, leading), x.ranges, leading
+    inputs = select.shape[-1]
+    trailing = (inputs,) if x.dtype == torch.bool else (inputs, 2)
+    if x.shape[-len(trailing) :] != trailing or not (
+        x.dtype == torch.bool or x.is_floating_point()
+    ):
+        raise ValueError(
+            f"x must be float beliefs [..., {inputs}, 2] or bool bits [..., {inputs}], but is "
+            f"{x.dtype} {_shape(x)}; Thresholds turns real numbers into beliefs"
+        )
+    rows = _rows(x, leading)
+    return None if x.dtype == torch.bool else rows, rows, None, leading
+
+
+def _rows(x: Tensor, leading: torch.Size) -> Tensor:
+    return x.flatten(0, len(leading) - 1) if leading else x.unsqueeze(0)
+
+
+def _unflatten(out: Tensor, leading: torch.Size) -> Tensor:
+    return out if len(leading) == 1 else out.reshape(*leading, *out.shape[1:])
+
+
+def _shape(x: Tensor) -> list[int]:
+    return list(x.shape)

@@ -1,0 +1,181 @@
+"""The soft tree as a torch module."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treeattn import functional, logic, losses
+from treeattn.functional import Input
+from treeattn.hard_trees import TASKS, above, hard_forest
+from treeattn.model import Conditions, Forest, Model, Projection
+
+LIMITS = {"depth": 20, "slots": 16}
+BALANCE = 0.1
+
+
+class TreeAttention(nn.Module):
+    """Complete binary trees whose every choice is a learnable proposition.
+
+    The input is beliefs `[..., in_features, 2]`, bool `[..., in_features]` or `Codes`.
+
+    Args:
+        depth: each tree has `2**depth` leaves.
+        trees: their log-outputs add and are renormalised; values just add.
+        slots: how many inputs a node can combine.
+        select: how a slot chooses its input: by a "softmax" of one logit for each input, or by
+            the bits of an "address".
+        leaves: "bits" gives beliefs `[..., out_features, 2]`, "classes" log-probabilities
+            `[..., out_features]`, and "values" real numbers `[..., out_features]`.
+    """
+
+    progress: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        depth: int,
+        trees: int = 1,
+        slots: int = 4,
+        select: Literal["softmax", "address"] = "softmax",
+        leaves: Literal["bits", "classes", "values"] = "bits",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_sizes(
+            in_features=in_features,
+            out_features=out_features,
+            depth=depth,
+            trees=trees,
+            slots=slots,
+        )
+        _check_choice("select", select, "softmax", "address")
+        _check_choice("leaves", leaves, "bits", "classes", "values")
+        self.in_features, self.out_features = in_features, out_features
+        self.depth, self.trees, self.slots = depth, trees, slots
+        self.select_kind, self.leaf_kind = select, leaves
+        self.noisy = False  # `anneal` switches on the noise of real-valued leaves
+
+        nodes, count = (trees, 2**depth - 1, slots), (trees, 2**depth, out_features)
+        width = in_features if select == "softmax" else (in_features - 1).bit_length()
+        self.register_buffer("progress", torch.empty((), device=device, dtype=dtype))
+        numbers = trees * 2**depth * (slots * (in_features + 2) + out_features)
+        _check_memory(numbers * self.progress.element_size(), self.progress.device)
+        self.select = nn.Parameter(self.progress.new_empty((*nodes, width)))
+        self.negate = nn.Parameter(self.progress.new_empty(nodes))
+        self.boundary = nn.Parameter(self.progress.new_empty(nodes))
+        self.leaves = nn.Parameter(self.progress.new_empty(count))
+        self.reset_parameters()
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        deviations = {self.select: 1, self.negate: 2, self.boundary: 0.5, self.leaves: 0.1}
+        for parameter, deviation in deviations.items():
+            nn.init.normal_(parameter, std=deviation, generator=generator)
+        self.progress.zero_()
+
+    def forward(self, x: Input) -> Tensor:
+        read = self._reader(x)
+        if self.leaf_kind == "values":
+            if not (self.training and self.noisy):
+                return read(self.leaves, mean=True, join=True)[0]
+            mean, variance, _ = losses.moments(read, self.leaves)
+            return mean + self.progress * (variance + 1e-8).sqrt() * torch.randn_like(mean)
+        if self.leaf_kind == "classes":
+            out = read(self.leaves.log_softmax(-1), join=True)[0]
+            return out if self.trees == 1 else out.log_softmax(-1)
+        out = read(logic.belief(self.leaves).flatten(-2), join=True)[0].unflatten(-1, (-1, 2))
+        return out if self.trees == 1 else logic.belief(out[..., 1] - out[..., 0])
+
+    def attention(self, x: Input) -> Tensor:
+        """Each leaf's log-attention, `[..., trees, 2**depth]`."""
+        return functional.attention(x, self.selection(), self.negate, self.boundary)
+
+    def loss(self, x: Input, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        """The mean loss that makes the hardened tree good, at the progress set by `anneal`.
+
+        `target` holds class indices `[...]`, or bits or values `[..., out_features]`; a NaN bit
+        does not matter. `weight` `[...]` multiplies each row's loss. A penalty on uneven use of the
+        leaves, which fades with the progress, is included.
+        """
+        target = self._checked_target(functional.leading_shape(x), target)
+        of_rows = getattr(losses, self.leaf_kind)
+        costs, share = of_rows(self._reader(x, coarse=True), self.leaves, target, self.progress)
+        cost = (costs if weight is None else costs * weight.reshape(costs.shape)).mean()
+        return cost + BALANCE * (1 - self.progress) * losses.imbalance(share)
+
+    def selection(self) -> Tensor:
+        """The logits of each slot's choice of input, `[T, N, K, in_features]`."""
+        if self.select_kind == "softmax":
+            return self.select
+        return logic.categorical(logic.belief(self.select))[..., : self.in_features]
+
+    def harden(self) -> Model:
+        """The model that makes each choice the likelier way. Its columns are the input bits."""
+        columns = np.arange(self.in_features)
+        forest = self.hard_forest(self.in_features, above(columns, np.full(len(columns), 0.5)))
+        return Model(forest, replace(Model(forest).schema, beliefs=True))
+
+    def hard_forest(
+        self, n_columns: int, conditions: Conditions, projection: Projection | None = None
+    ) -> Forest:
+        """The hard trees, where input i stands for condition i."""
+        if self.leaf_kind == "classes" and self.out_features == 1:
+            raise ValueError("a layer of classes needs at least two of them to be hardened")
+        parameters = (self.selection(), self.negate, self.boundary, self.leaves)
+        return hard_forest(TASKS[self.leaf_kind], parameters, n_columns, conditions, projection)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_features}, {self.out_features}, depth={self.depth}, trees={self.trees}, "
+            f"slots={self.slots}, select={self.select_kind!r}, leaves={self.leaf_kind!r}"
+        )
+
+    def _reader(self, x: Input, coarse: bool = False) -> losses.Read:
+        nodes = (self.selection(), self.negate, self.boundary)
+        return partial(functional.forest, x, *nodes, coarse=coarse)
+
+    def _checked_target(self, leading: torch.Size, target: Tensor) -> Tensor:
+        if self.leaf_kind == "classes":
+            if target.shape != leading or target.is_floating_point():
+                raise ValueError(
+                    f"target must be class indices of shape {list(leading)}, "
+                    f"but is {target.dtype} {list(target.shape)}"
+                )
+            return target.long()
+        if self.out_features == 1 and target.shape == leading:
+            target = target.unsqueeze(-1)
+        if target.shape != (shape := (*leading, self.out_features)):
+            raise ValueError(
+                f"target must have the shape {list(shape)}, but has {list(target.shape)}"
+            )
+        return target.to(self.leaves.dtype)
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if size != int(size) or not 1 <= size <= LIMITS.get(name, size):
+            limit = f"from 1 to {LIMITS[name]}" if name in LIMITS else "of at least 1"
+            raise ValueError(f"{name} must be a whole number {limit}, but is {size}")
+
+
+def _check_choice(name: str, choice: str, *choices: str) -> None:
+    if choice not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but is {choice!r}")
+
+
+def _check_memory(size: int, device: torch.device) -> None:
+    """A host grants more memory than it has, and kills the process later; other devices refuse."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cpu" and 2 * size > memory:
+        raise MemoryError(
+            f"this shape needs {size / 2**30:,.1f} GiB for its selections and leaves, and as much for "
+            f"their gradients, but the machine has {memory / 2**30:,.1f} GiB; "
+            "lower depth, trees, slots or in_features"
+        )

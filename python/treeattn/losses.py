@@ -1,0 +1,73 @@
+"""Losses that move, as `progress` goes from 0 to 1, to what a drawn hard tree would suffer.
+
+The soft tree's own likelihood rewards mixtures that no hard tree can express. Each function here
+returns a loss for each row and the leaves' shares of the rows; docs/maths.md has the formulas.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from treeattn import logic
+
+
+class Read(Protocol):
+    """`functional.forest` with the rows and the nodes already given."""
+
+    def __call__(
+        self, leaves: Tensor, *, label: Tensor | None = ..., mean: bool = ..., join: bool = ...
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+def classes(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+    if len(leaves) == 1:
+        power = _power(progress)
+        out, share = read(power * leaves.log_softmax(-1), join=True)
+        return out.gather(-1, target.unsqueeze(-1)).squeeze(-1) / -power, share
+    tilt = _tilt(progress)
+    margins, share = read(tilt * (leaves - leaves.mean(-1, keepdim=True)), label=target, join=True)
+    return (margins / tilt).logsumexp(-1), share
+
+
+def bits(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+    """A target is the probability of a 1, or NaN where the bit does not matter."""
+    if len(leaves) == 1:
+        power = _power(progress)
+        out, share = read(power * logic.belief(leaves).flatten(-2), join=True)
+        costs = out / -power
+    else:
+        tilt = _tilt(progress)
+        margins, share = read(tilt * torch.stack([leaves, -leaves], -1).flatten(-2), join=True)
+        costs = softplus(margins / tilt)
+    weights = torch.stack([1 - target, target], -1).nan_to_num(0).flatten(-2)
+    return 2 * (costs * weights).mean(-1), share
+
+
+def values(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+    mean, variance, share = moments(read, leaves)
+    return ((mean - target).square() + progress.square() * variance).mean(-1), share
+
+
+def moments(read: Read, leaves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and variance of the sum of drawn hard trees, and the shares."""
+    centre = leaves.detach().mean(1, keepdim=True)
+    leaves = leaves - centre
+    out, share = read(torch.cat([leaves, leaves.square()], -1), mean=True)
+    means, squares = out.chunk(2, -1)
+    variance = (squares - means.square()).sum(-2).clamp_min(0)
+    return means.sum(-2) + centre.sum((0, 1)), variance, share
+
+
+def imbalance(share: Tensor) -> Tensor:
+    """How far the shares `[T, L]` are from even: their divergence, as a mean over the trees."""
+    return (share * (share * share.shape[1] + 1e-6).log()).sum() / len(share)
+
+
+def _power(progress: Tensor) -> Tensor:
+    return 0.05**progress
+
+
+def _tilt(progress: Tensor) -> Tensor:
+    return 0.02 + progress.square()

@@ -1,0 +1,168 @@
+"""Importing this registers `torch.ops.treeattn`, with fake kernels, gradients, autocast and vmap.
+
+The operators take flat batches. `treeattn.functional` is the friendlier way in, and the one that
+works under `torch.func`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from treeattn import _C
+
+native = torch.ops.treeattn
+
+
+def library_path() -> str:
+    """The shared library that a C++ program loads to run these operators without Python."""
+    return _C.library_path()
+
+
+def cuda_built() -> bool:
+    return _C.cuda_built()
+
+
+@torch.library.register_fake("treeattn::tree")
+def _tree_fake(
+    x: Tensor,
+    select: Tensor,
+    negate: Tensor,
+    boundary: Tensor,
+    leaves: Tensor,
+    ranges: Tensor | None = None,
+    label: Tensor | None = None,
+    mean: bool = False,
+    join: bool = False,
+    coarse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    trees, count, outputs = leaves.shape
+    shape = (x.shape[0], outputs) if join else (x.shape[0], trees, outputs)
+    return select.new_empty(shape), select.new_empty((trees, count))
+
+
+@torch.library.register_fake("treeattn::attention")
+def _attention_fake(x: Tensor, select: Tensor, *_: Any) -> Tensor:
+    return select.new_empty((x.shape[0], select.shape[0], select.shape[1] + 1))
+
+
+@torch.library.register_fake("treeattn::traverse")
+def _traverse_fake(branches: Tensor, leaves: Tensor, mean: bool = False) -> Tensor:
+    return leaves.new_empty((*branches.shape[:2], leaves.shape[2]))
+
+
+def _gradients_fake(x_columns: int, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    parameters = [a for a in arguments if isinstance(a, Tensor) and a.is_floating_point()]
+    shapes = [(x.shape[0], x_columns, *x.shape[2:]), *(p.shape for p in parameters)]
+    return tuple(parameters[0].new_empty(shape) for shape in shapes)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """Every operator takes its tensors first and its switches last."""
+    ctx.switches = tuple(a for a in inputs if isinstance(a, bool))
+    ctx.save_for_backward(*inputs[: len(inputs) - len(ctx.switches)])
+
+
+def _no_second_gradient(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "treeattn's kernels have no second derivative; treeattn.reference has the same functions"
+    )
+
+
+class _Gradients(torch.autograd.Function):
+    """A backward operator, as `torch.func` needs it."""
+
+    generate_vmap_rule = True
+    backward = jvp = staticmethod(_no_second_gradient)
+
+    @staticmethod
+    def forward(operator: Callable[..., Any], *arguments: Any) -> Any:
+        return operator(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+
+def _backward(name: str) -> Callable[..., tuple[Tensor | None, ...]]:
+    operator = getattr(native, f"{name}_backward").default
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *others = ctx.saved_tensors
+        columns = getattr(ctx, "x_columns", x.shape[1]) if ctx.needs_input_grad[0] else 0
+        arguments = (*grads, int(columns), x, *others, *ctx.switches)
+        recorded = torch.is_grad_enabled()
+        grad_x, *rest = _Gradients.apply(operator, *arguments) if recorded else operator(*arguments)
+        unused = [None] * (len(ctx.needs_input_grad) - 1 - len(rest))
+        return (grad_x if ctx.needs_input_grad[0] else None, *rest, *unused)
+
+    return backward
+
+
+def _function(name: str) -> Any:
+    """The operator as an autograd.Function, whose first argument takes the gradient of x.
+
+    That is x itself, or the positions behind codes. An operator that only has `register_autograd`
+    fails under `torch.func.grad` and gives silent zeros under `torch.func.jvp`.
+    """
+    operator, gradients = getattr(native, name).default, _backward(name)
+
+    class Function(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(carrier: Tensor | None, *arguments: Any) -> Any:
+            return operator(*arguments)
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            _save(ctx, inputs[1:], output)
+            ctx.x_columns = 0 if inputs[0] is None else inputs[0].shape[1]
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            grad_x, *rest = gradients(ctx, *grads)
+            return (grad_x, None, *rest[:-1])
+
+    return Function
+
+
+def _batching(name: str, folds: bool) -> Callable[..., Any]:
+    """Where only x is batched its rows are folded into one call; otherwise each has its own."""
+    operator = getattr(native, name).default
+
+    def rule(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> Any:
+        if folds and all(dim is None for dim in dims[1:]):
+            x = arguments[0].movedim(dims[0], 0)
+            return operator(x.flatten(0, 1), *arguments[1:]).unflatten(0, x.shape[:2]), 0
+        pairs = list(zip(arguments, dims, strict=True))
+        results = [
+            operator(*(a if dim is None else a.select(dim, i) for a, dim in pairs))
+            for i in range(info.batch_size)
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+
+    return rule
+
+
+def _register(name: str, outputs: int) -> None:
+    forward, backward = f"treeattn::{name}", f"treeattn::{name}_backward"
+    torch.library.register_fake(backward, lambda *a: _gradients_fake(*a[outputs:]))
+    torch.library.register_autograd(forward, _backward(name), setup_context=_save)
+    torch.library.register_autograd(backward, _no_second_gradient)
+    torch.library.register_vmap(forward, _batching(name, folds=outputs == 1))
+    torch.library.register_vmap(backward, _batching(f"{name}_backward", folds=False))
+    for device in ("cpu", "cuda"):
+        torch.library.register_autocast(forward, device, torch.float32)
+
+
+_register("tree", outputs=2)
+_register("attention", outputs=1)
+_register("traverse", outputs=1)
+
+Tree = _function("tree")
+Attention = _function("attention")
+Traverse = _function("traverse")

@@ -1,0 +1,168 @@
+"""The native operators against the reference."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import KINDS, SAMPLES, Sample, assert_within_contract, with_gradients
+
+from treeattn import functional, logic, reference
+from treeattn.codes import Codes
+
+
+@functools.cache
+def exact(sample):
+    results = with_gradients(sample.plain, sample.tensors(torch.float64))
+    return {name: value.detach() for name, value in results.items()}
+
+
+def check(sample, device, dtype=torch.float32):
+    actual = with_gradients(sample.native, sample.tensors(dtype, device))
+    assert_within_contract(actual, exact(sample), 1e-4 if dtype == torch.float32 else 1e-9)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_every_instruction_set_matches_the_reference(sample, device, each_isa):
+    for _ in each_isa():
+        check(sample, device)
+        check(sample, device, torch.float64)
+
+
+@given(
+    kind=st.sampled_from(KINDS),
+    shape=st.fixed_dictionaries(
+        {
+            "rows": st.integers(0, 70),
+            "inputs": st.integers(1, 40),
+            "trees": st.integers(1, 9),
+            "depth": st.integers(1, 4),
+            "slots": st.integers(1, 6),
+            "outputs": st.integers(1, 20),
+            "join": st.booleans(),
+            "scale": st.sampled_from([0.1, 3, 20, 300]),
+            "leaf_scale": st.sampled_from([0.1, 2, 10]),
+            "seed": st.integers(0, 99),
+        }
+    ),
+)
+def test_generated_shapes_match_the_reference(device, kind, shape):
+    check(replace(kind, **shape), device)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("shape", [{"trees": 1, "depth": 4}, {"trees": 23, "depth": 2}], ids=str)
+def test_threads_split_trees_or_rows_and_repeat_their_bits(kind, shape, device):
+    sample = replace(kind, rows=700, scale=10, leaf_scale=10, **shape)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    torch.use_deterministic_algorithms(True)
+    try:
+        runs = [with_gradients(sample.native, sample.tensors(device=device)) for _ in range(2)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_num_threads(before)
+    assert_within_contract(runs[0], exact(sample))
+    torch.testing.assert_close(runs[0], runs[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_gradcheck(kind, device):
+    sample = replace(kind, rows=3, slots=2, outputs=2)
+    t = sample.tensors(torch.float64, device)
+    names = [name for name, v in t.items() if v.requires_grad]
+
+    def call(*values):
+        operator, arguments = sample.operator(t | dict(zip(names, values, strict=True)))
+        return operator(*arguments)
+
+    assert torch.autograd.gradcheck(call, [t[name] for name in names], nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("kind", [KINDS[i] for i in (0, 3, 6, 9, 11, 12)], ids=str)
+def test_opcheck(kind, device):
+    results = torch.library.opcheck(*kind.operator(kind.tensors(device=device)))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kind", [KINDS[i] for i in (0, 3, 4, 12)], ids=str)
+def test_depth_14_with_saturated_logits(kind, device):
+    shape = {"rows": 2, "inputs": 3, "trees": 1, "depth": 14, "slots": 2, "outputs": 2}
+    check(replace(kind, scale=60, leaf_scale=60, **shape), device)
+
+
+@pytest.mark.parametrize("kind", [KINDS[i] for i in (0, 3, 12)], ids=str)
+@pytest.mark.parametrize("certain_nodes", [False, True])
+def test_certainty_in_inputs_leaves_and_nodes(kind, certain_nodes, device):
+    def tensors(dtype, device):
+        t = kind.tensors(dtype, device)
+        with torch.no_grad():
+            t["x"].copy_(logic.from_bits(t["x"][..., 1] > -0.7))
+            if "leaves" in t:
+                t["leaves"][t["leaves"] < 0] = t["leaves"][:, :, 0] = -torch.inf
+            if certain_nodes and "select" in t:
+                t["select"][t["select"] < t["select"].amax(-1, keepdim=True)] = -torch.inf
+                t["negate"] *= 1e4
+        return t
+
+    actual = with_gradients(kind.native, tensors(torch.float32, device))
+    expected = with_gradients(kind.plain, tensors(torch.float64, "cpu"))
+    assert_within_contract(actual, expected)
+
+
+@pytest.mark.parametrize("kind", [KINDS[i] for i in (0, 1, 2, 3, 12, 13)], ids=str)
+@pytest.mark.parametrize("scale", [1, 300])
+def test_nan_stays_in_its_row(kind, scale, device):
+    sample = replace(kind, scale=scale, leaf_scale=scale)
+    t = sample.tensors(device=device)
+    clean = sample.native(t)[0]
+    with torch.no_grad():
+        t["x"][2, ..., 1, 0] = torch.nan
+    out = sample.native(t)[0]
+    assert out[2].isnan().all()
+    torch.testing.assert_close(out[3:], clean[3:], rtol=1e-4, atol=1e-4)
+
+
+def test_the_position_behind_codes_gets_the_slope_of_its_thresholds(device):
+    t = Sample("bits", rows=37, inputs=12, trees=5, depth=3).tensors(torch.float64, device)
+    ranges = [(column, low, 255) for column in range(3) for low in range(1, 5)]
+    codes = torch.randint(5, (37, 3), generator=torch.Generator().manual_seed(0)).byte().to(device)
+    position = torch.zeros(37, 2, dtype=torch.float64, device=device, requires_grad=True)
+    x = Codes(codes, torch.tensor(ranges, dtype=torch.int32, device=device), position)
+    parameters = [t[name] for name in ("select", "negate", "boundary", "leaves")]
+    functional.tree(x, *parameters).sum().backward()
+
+    truth = x.bits().double().clamp(1e-9, 1 - 1e-9).requires_grad_()
+    reference.tree(torch.stack([1 - truth, truth], -1).log(), *parameters).sum().backward()
+    padded = torch.nn.functional.pad(truth.grad.view(37, 3, 4), (1, 1))
+    slopes = (padded[..., 1:] + padded[..., :-1]).gather(2, codes.long().unsqueeze(2)) / 2
+    torch.testing.assert_close(position.grad, slopes[:, :2, 0], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("negate", lambda v: v[:, :, :2], r"negate must have the shape \[T, N, K\] = \[2, 3, 3\]"),
+        ("boundary", lambda v: v.double(), "boundary must have the dtype Float, but has Double"),
+        ("select", lambda v: v[:, :2], r"select must have N = 2\^depth - 1 nodes"),
+        ("select", lambda v: v.half(), "select must have the dtype Float or Double"),
+        ("leaves", lambda v: v[:, :3], r"leaves must have the shape \[T, L, V\]"),
+        ("x", lambda v: v.long(), "x, as codes, must have the dtype Byte"),
+        ("label", lambda v: v[:2], r"label must have the shape \[B\]"),
+    ],
+)
+def test_a_bad_argument_is_named(name, change, message, device):
+    sample = Sample("codes", "label")
+    t = sample.tensors(device=device)
+    with pytest.raises(ValueError, match=message):
+        sample.native(t | {name: change(t[name])})
+
+
+@pytest.mark.parametrize(("name", "message"), [("label", "a label must"), ("ranges", r"ranges\[0")])
+def test_an_index_out_of_range_is_refused_on_the_cpu(name, message):
+    sample = Sample("codes", "label")
+    t = sample.tensors()
+    with pytest.raises(ValueError, match=message):
+        sample.native(t | {name: t[name] + 300})
