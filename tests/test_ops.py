@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import KINDS, SAMPLES, Sample, assert_within_contract, with_gradients
 
+from samples import KINDS, SAMPLES, Sample, assert_within_contract, with_gradients
 from treeattn import functional, logic, reference
 from treeattn.codes import Codes
 

@@ -1,8 +1,8 @@
 """The soft tree on native kernels. `treeattn.reference` defines what these compute.
 
-`x` is beliefs `[..., X, 2]`, bool `[..., X]` or `Codes`. `select` is `[T, N, K, X]`, and `negate` and
-`boundary` are logits `[T, N, K]`. Beliefs and selections are renormalised, so logits serve as well
-as log-probabilities.
+`x` is beliefs `[..., X, 2]`, bool `[..., X]` or `Codes`. `select` is `[T, N, K, X]`, and `negate`
+and `boundary` are logits `[T, N, K]`. Beliefs and selections are renormalised, so logits serve as
+well as log-probabilities.
 """
 
 from typing import Any
@@ -43,7 +43,7 @@ def forest(
 ) -> tuple[Tensor, Tensor]:
     """`tree` with all that a training step needs: the output, and each leaf's share of the rows.
 
-    `label` `[...]` makes each row read `leaves - leaves[..., label]`. `join` sums the trees' outputs.
+    `label` `[...]` makes each row read `leaves - leaves[..., label]`. `join` sums over the trees.
     `coarse` says that the output will be averaged over rows, which allows cheaper arithmetic: an
     output e^-10 below its highest leaf may then be off by 0.01.
     """

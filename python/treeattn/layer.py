@@ -175,7 +175,7 @@ def _check_memory(size: int, device: torch.device) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type == "cpu" and 2 * size > memory:
         raise MemoryError(
-            f"this shape needs {size / 2**30:,.1f} GiB for its selections and leaves, and as much for "
-            f"their gradients, but the machine has {memory / 2**30:,.1f} GiB; "
+            f"this shape needs {size / 2**30:,.1f} GiB for its selections and leaves, and as much "
+            f"for their gradients, but the machine has {memory / 2**30:,.1f} GiB; "
             "lower depth, trees, slots or in_features"
         )

@@ -74,7 +74,7 @@ class _Gradients(torch.autograd.Function):
     """A backward operator, as `torch.func` needs it."""
 
     generate_vmap_rule = True
-    backward = jvp = staticmethod(_no_second_gradient)
+    backward = jvp = staticmethod(_no_second_gradient)  # type: ignore[assignment]
 
     @staticmethod
     def forward(operator: Callable[..., Any], *arguments: Any) -> Any:
