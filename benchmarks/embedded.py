@@ -95,6 +95,10 @@ def random_forest(table: Table, depth: int | None) -> tuple[BaseEstimator, list[
 
 
 def emlearn_costs(table: Table, forest: BaseEstimator) -> list[dict]:
+    if table.regression:  # emlearn's conversion is quadratic in the distinct leaf values
+        step = np.ptp(table.y_train) / 100
+        for tree in forest.estimators_:
+            tree.tree_.value[:] = np.rint(tree.tree_.value / step) * step
     costs = []
     for count in BUILT:
         part = copy.copy(forest)

@@ -10,13 +10,14 @@ find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PAT
 add_library(treeattn_ops SHARED
   csrc/bindings/backend.cpp
   csrc/bindings/library.cpp
+  csrc/bindings/predict_op.cpp
   csrc/bindings/training_ops.cpp
   csrc/kernels/cpu/dispatch.cpp
   csrc/kernels/cpu/redo.cpp)
 target_include_directories(treeattn_ops PRIVATE csrc csrc/include)
 target_include_directories(treeattn_ops SYSTEM PRIVATE "${TORCH_DIR}/include")
 target_compile_definitions(treeattn_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(treeattn_ops PRIVATE "${TORCH_CPU_LIBRARY}" ${CMAKE_DL_LIBS})
+target_link_libraries(treeattn_ops PRIVATE treeattn_engine "${TORCH_CPU_LIBRARY}" ${CMAKE_DL_LIBS})
 
 # Static libraries are linked after the files above, and in this order. Of an inline function from
 # the standard library the linker keeps the first copy, so it runs wherever any caller does.

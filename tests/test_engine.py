@@ -20,17 +20,7 @@ from forests import (
     random_rows,
     rows_and_scores,
 )
-from treeattn import _engine
 from treeattn.model import Model, Tree
-
-
-@pytest.fixture(params=["baseline", "avx2", "avx512"])
-def isa(request, monkeypatch):
-    monkeypatch.setenv("TREEATTN_ISA", request.param)
-    try:
-        assert _engine.instruction_set() == request.param
-    except ValueError as error:
-        pytest.skip(str(error))
 
 
 @settings(max_examples=120)
@@ -50,12 +40,14 @@ def test_leaves_and_projections_are_those_of_the_stored_forest(forest):
 
 
 @pytest.mark.parametrize("forest", assorted_forests())
-def test_a_row_scores_the_same_in_any_batch_on_each_instruction_set(forest, isa):
-    model, (rows, scores) = Model(forest), rows_and_scores(forest, 4200)
+def test_a_row_scores_the_same_in_any_batch_on_each_instruction_set(forest, each_isa):
+    rows, scores = rows_and_scores(forest, 4200)
     classes = scores.argmax(axis=1) if scores.shape[1] > 1 else scores[:, 0] > 0
-    for count in (0, 1, 7, 63, 64, 65, 511, 512, 513, 1000, 4097):
-        assert_array_equal(model.scores(rows[-count or len(rows) :]), scores[-count or len(rows) :])
-        assert_array_equal(model.predict(rows[:count]), classes[:count])
+    for _ in each_isa():
+        model = Model(forest)
+        for count in (0, 1, 7, 63, 64, 65, 511, 512, 513, 1000, 4097):
+            assert_array_equal(model.scores(rows[4200 - count :]), scores[4200 - count :])
+            assert_array_equal(model.predict(rows[:count]), classes[:count])
 
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):

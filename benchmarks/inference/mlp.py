@@ -56,7 +56,9 @@ def _train(table: Table, hidden: int) -> Network:
     for batch in torch.randint(len(x), (STEPS, 128 if pixels else 256)):
         output = second(first(x[batch]).relu())
         if table.regression:
-            loss = torch.nn.functional.mse_loss(output[:, 0], ((y[batch] - center) / spread).float())
+            loss = torch.nn.functional.mse_loss(
+                output[:, 0], ((y[batch] - center) / spread).float()
+            )
         else:
             loss = torch.nn.functional.cross_entropy(output, y[batch])
         optimizer.zero_grad()
@@ -64,7 +66,12 @@ def _train(table: Table, hidden: int) -> Network:
         optimizer.step()
         schedule.step()
     weights = first.weight / deviation
-    tensors = (weights.T, first.bias - weights @ mean, second.weight.T * spread, second.bias * spread + center)
+    tensors = (
+        weights.T,
+        first.bias - weights @ mean,
+        second.weight.T * spread,
+        second.bias * spread + center,
+    )
     w1, b1, w2, b2 = layers = [tensor.detach().numpy().copy() for tensor in tensors]
     raw = np.maximum(inputs(table, table.x_test) @ w1 + b1, 0) @ w2 + b2
     return Network(layers, table.points(table.decide(raw)))

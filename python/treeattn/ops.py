@@ -52,6 +52,11 @@ def _traverse_fake(branches: Tensor, leaves: Tensor, mean: bool = False) -> Tens
     return leaves.new_empty((*branches.shape[:2], leaves.shape[2]))
 
 
+@torch.library.register_fake("treeattn::predict")
+def _predict_fake(x: Tensor, model: Tensor, outputs: int) -> Tensor:
+    return x.new_empty((x.shape[0], outputs), dtype=torch.int32)
+
+
 def _gradients_fake(x_columns: int, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     parameters = [a for a in arguments if isinstance(a, Tensor) and a.is_floating_point()]
     shapes = [(x.shape[0], x_columns, *x.shape[2:]), *(p.shape for p in parameters)]
@@ -162,6 +167,7 @@ def _register(name: str, outputs: int) -> None:
 _register("tree", outputs=2)
 _register("attention", outputs=1)
 _register("traverse", outputs=1)
+torch.library.register_vmap("treeattn::predict", _batching("predict", folds=True))
 
 Tree = _function("tree")
 Attention = _function("attention")

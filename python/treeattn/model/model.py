@@ -23,6 +23,8 @@ from treeattn.model.wording import Wording
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from treeattn.hard_module import HardModule
+
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -95,6 +97,12 @@ class Model:
         else:
             raise ValueError(f"cannot export to {path.name!r}: it must end in .h, .bin or .aig")
         files.write_atomically(path, content)
+
+    def to_torch(self) -> "HardModule":
+        """A module that takes the same activations as the one that was hardened. Imports torch."""
+        from treeattn.hard_module import HardModule
+
+        return HardModule(self)
 
     def to_bytes(self) -> bytes:
         """What the C++ header reads: everything but the names and labels."""

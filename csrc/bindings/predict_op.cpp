@@ -1,0 +1,73 @@
+// torch.ops.treeattn.predict: a hardened model's integer scores, from its bytes.
+// python/treeattn/ops.py adds its fake kernel and vmap.
+#include <torch/csrc/stable/library.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "bindings/checks.h"
+#include "treeattn/engine.h"
+
+namespace treeattn::bindings {
+namespace {
+
+constexpr size_t kCachedEngines = 64;
+constexpr int64_t kRowsPerTask = 2048;
+
+// Checking and planning a model takes milliseconds, so the latest ones are kept, by their bytes.
+std::shared_ptr<const Engine> engine_for(const Tensor& model) {
+  static std::mutex mutex;
+  static std::list<std::shared_ptr<const Engine>> latest;
+  require(model.dim() == 1 && model.scalar_type() == ScalarType::Byte,
+          "model must be a uint8 tensor of a Model's bytes");
+  const torch::stable::Device cpu(torch::headeronly::DeviceType::CPU);
+  const Tensor bytes =
+      torch::stable::contiguous(model.is_cpu() ? model : torch::stable::to(model, cpu));
+  const size_t size = bytes.numel();
+  const std::lock_guard<std::mutex> lock(mutex);
+  const auto found = std::find_if(latest.begin(), latest.end(), [&](const auto& engine) {
+    const Model& known = engine->model();
+    return known.nbytes <= size && std::memcmp(known.data, bytes.data_ptr(), known.nbytes) == 0;
+  });
+  if (found != latest.end()) {
+    latest.splice(latest.begin(), latest, found);
+  } else {
+    latest.push_front(std::make_shared<const Engine>(bytes.data_ptr(), size));
+    if (latest.size() > kCachedEngines) latest.pop_back();
+  }
+  return latest.front();
+}
+
+void score_on_cpu(const Engine& engine, const Tensor& rows, const Tensor& scores) {
+  const auto* in = static_cast<const float*>(rows.data_ptr());
+  auto* out = static_cast<int32_t*>(scores.data_ptr());
+  const int64_t n_rows = rows.size(0), columns = rows.size(1), outputs = scores.size(1);
+  torch::stable::parallel_for(0, n_rows, kRowsPerTask, [&](int64_t first, int64_t end) {
+    engine.scores(in + first * columns, end - first, out + first * outputs, 1);
+  });
+}
+
+Tensor predict(Tensor x, Tensor model, int64_t outputs) {
+  const std::shared_ptr<const Engine> engine = engine_for(model);
+  const Model& layout = engine->model();
+  require(x.dim() == 2 && x.size(1) == layout.n_columns, "x must have the shape [B, ",
+          layout.n_columns, "], but has ", Shape::of(x));
+  require(outputs == layout.n_outputs, "outputs must be ", layout.n_outputs, ", but is ", outputs);
+  const Tensor rows = torch::stable::contiguous(torch::stable::to(x, ScalarType::Float));
+  const Tensor scores = torch::stable::new_empty(rows, {rows.size(0), outputs}, ScalarType::Int);
+  score_on_cpu(*engine, rows, scores);
+  return scores;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(treeattn, m) {
+  m.def("predict(Tensor x, Tensor model, int outputs) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) { m.impl("predict", TORCH_BOX(&predict)); }
+
+}  // namespace treeattn::bindings

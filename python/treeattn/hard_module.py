@@ -1,0 +1,62 @@
+"""A hardened model as a torch module, which is what `Model.to_torch` returns."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treeattn import ops
+from treeattn.model import Model
+
+
+class HardModule(nn.Module):
+    """Takes what the hardened module took, and gives real scores [..., outputs].
+
+    That is real activations [..., X], or beliefs [..., X, 2]; bool [..., X] suits both. The scores
+    are a regression's values, or else logits. They have no gradient.
+    """
+
+    model: Tensor
+    calibration: Tensor
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        forest = model.forest
+        self.in_features, self.out_features = forest.n_columns, len(forest.bias)
+        self.beliefs = model.schema.beliefs
+        self.register_buffer(
+            "model", torch.from_numpy(np.frombuffer(model.to_bytes(), "u1").copy())
+        )
+        # Kept as the bits of float64 numbers, so that `.half()` and `.float()` do not round them.
+        calibration = np.stack([forest.origin, forest.unit.astype(np.float64)])
+        self.register_buffer("calibration", torch.from_numpy(calibration.view(np.int64)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        origin, unit = self.calibration.view(torch.float64)
+        return (origin + unit * self.scores(x)).to(torch.promote_types(x.dtype, torch.float32))
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The int32 scores [..., outputs], which are those of `Model.scores`."""
+        beliefs = self.beliefs and x.dtype != torch.bool
+        expected = [self.in_features, 2] if beliefs else [self.in_features]
+        if list(x.shape[-len(expected) :]) != expected or x.is_complex():
+            kind = "beliefs" if beliefs else "real or bool"
+            raise ValueError(
+                f"x must be {kind} of shape [..., {', '.join(map(str, expected))}], "
+                f"but is {x.dtype} of shape {list(x.shape)}"
+            )
+        columns = x[..., 1] > x[..., 0] if beliefs else x.detach()
+        rows = columns.unsqueeze(0).flatten(0, -2)
+        scores = ops.native.predict(rows, self.model, self.out_features)
+        return scores.reshape(*columns.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bytes={len(self.model)}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HardModule":
+        """The bytes stay on the CPU, where the operator checks them without waiting for a GPU."""
+        model = self.model
+        super()._apply(fn, recurse)
+        self.model = model
+        return self
