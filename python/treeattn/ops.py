@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from treeattn import _C
+from treeattn import _C, _engine
 
 native = torch.ops.treeattn
 
@@ -18,6 +18,11 @@ native = torch.ops.treeattn
 def library_path() -> str:
     """The shared library that a C++ program loads to run these operators without Python."""
     return _C.library_path()
+
+
+def instruction_set() -> str:
+    """What the CPU kernels run on: "baseline", "avx2" or "avx512". TREEATTN_ISA forces one."""
+    return _engine.instruction_set()
 
 
 def cuda_built() -> bool:
