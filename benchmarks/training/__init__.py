@@ -1,0 +1,1 @@
+"""The shapes, the rival and the clock of benchmarks/layer.py."""
