@@ -12,7 +12,7 @@ _HOMES = {
     "Thresholds": "treeattn.thresholds",
     "TreeAttention": "treeattn.layer",
     "anneal": "treeattn.networks",
-    "fit": "treeattn.training.loop",
+    "fit": "treeattn.training.fitting",
     "harden": "treeattn.networks",
     "Model": "treeattn.model",
     "get_include": "treeattn.model",

@@ -1,58 +1,87 @@
-"""The training loop."""
+"""The one training loop, which `fit`, the estimators and the Boolean learner share."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-from tqdm.auto import trange
+from torch import Tensor
+from tqdm.auto import tqdm
 
-from treeattn.layer import TreeAttention
-from treeattn.networks import anneal
-from treeattn.thresholds import Thresholds
 from treeattn.training.history import History
 from treeattn.training.recipe import Recipe
 
+Batch = TypeVar("Batch")
 
-def fit(
-    module: nn.Module,
-    x: Tensor,
-    y: Tensor,
+READ_EVERY = 64  # steps; reading the losses waits for the device
+
+
+def train(
+    loss_of: Callable[[Batch], Tensor],
+    batches: Iterable[Batch],
+    recipe: Recipe,
+    steps: int,
+    history: History | None = None,
     *,
-    steps: int = 2000,
-    batch_size: int = 256,
-    sample_weight: Tensor | None = None,
-    seed: int = 0,
-    progress: bool = True,
-) -> History:
-    """Trains a TreeAttention, or a Sequential that ends in one, so that it hardens well."""
-    *front, head = module if isinstance(module, nn.Sequential) else [module]
-    if not isinstance(head, TreeAttention):
-        raise ValueError("module must be a TreeAttention, or a Sequential that ends in one")
-    x, y = torch.as_tensor(x), torch.as_tensor(y)
-    _calibrate(front, x[:4096])
-    body, recipe, history = nn.Sequential(*front), Recipe(module), History()
-    batches = shuffled(len(x), batch_size, torch.Generator().manual_seed(seed))
-    for step, rows in zip(trange(steps, disable=not progress), batches, strict=False):
-        recipe.move_to(step / steps)
-        weight = None if sample_weight is None else sample_weight[rows]
-        loss = head.loss(body(x[rows]), y[rows], weight)
-        recipe.optimizer.zero_grad()
+    start: int = 0,
+    stop: int | None = None,
+    bar: tqdm | None = None,
+    every: int = 0,
+    callback: Callable[[int], bool | None] | None = None,
+) -> int:
+    """Takes the steps from `start` to `stop` of a run of `steps`, and returns the step reached.
+
+    Each step takes one batch, and adds its loss to `history` and one to `bar`. `callback` gets the
+    number of steps done, at each multiple of `every` and at `stop`; if it returns true, the run
+    ends there. A loss that is not finite raises FloatingPointError.
+    """
+    stop = steps if stop is None else stop
+    history = History() if history is None else history
+    batches, optimizer = iter(batches), recipe.optimizer
+    losses: list[Tensor] = []
+    recipe.move_to(start / steps)
+    for done in range(start + 1, stop + 1):
+        optimizer.zero_grad()
+        loss = loss_of(next(batches))
         loss.backward()
-        recipe.optimizer.step()
-        history.loss.append(loss.item())
-    anneal(module, 1)
-    return history
+        optimizer.step()
+        recipe.move_to(done / steps)
+        losses.append(loss.detach())
+        if bar is not None:
+            bar.update()
+        pause = done == stop or (every > 0 and done % every == 0)
+        if pause or len(losses) == READ_EVERY:
+            _record(torch.stack(losses).tolist(), done, history, bar)
+            losses.clear()
+        if pause and callback is not None and callback(done):
+            stop = done
+            break
+    optimizer.zero_grad()
+    return stop
 
 
-def shuffled(rows: int, batch_size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """Endless batches of nearly equal size, in which each row comes once in each pass."""
+def progress_bar(steps: int, shown: bool = True, label: str = "fitting", done: int = 0) -> tqdm:
+    """A bar on standard error. Close it, or use it in a `with`."""
+    return tqdm(total=steps, initial=done, desc=label, unit="step", disable=not shown)
+
+
+def shuffled(
+    rows: int, batch_size: int, generator: torch.Generator, device: torch.device | None = None
+) -> Iterator[Tensor]:
+    """Endless batches of row numbers, of nearly equal size; each row comes once in each pass."""
     while True:
-        yield from torch.randperm(rows, generator=generator).tensor_split(-(-rows // batch_size))
+        order = torch.randperm(rows, generator=generator).to(device, non_blocking=True)
+        yield from order.tensor_split(-(-rows // batch_size))
 
 
-@torch.no_grad()
-def _calibrate(front: list[nn.Module], x: Tensor) -> None:
-    for part in front:
-        if isinstance(part, Thresholds) and not part.calibrated:
-            part.calibrate(x)
-        x = part(x)
+def _record(losses: list[float], done: int, history: History, bar: tqdm | None) -> None:
+    for step, loss in enumerate(losses, done - len(losses) + 1):
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"the loss is {loss} at step {step}: the inputs, targets or weights hold NaN or "
+                "an infinity, or the network has diverged"
+            )
+    history.loss += losses
+    if bar is not None:
+        score = f", {history.metric} {history.valid_scores[-1]:.4f}" if history.valid_scores else ""
+        bar.set_postfix_str(f"loss {sum(losses) / len(losses):.4g}{score}", refresh=False)

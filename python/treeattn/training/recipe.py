@@ -1,10 +1,10 @@
 """The optimiser of a module with tree layers, and its settings over a run."""
 
-import torch
 from torch import nn
 
 from treeattn.layer import TreeAttention
 from treeattn.networks import anneal
+from treeattn.training.adamw import AdamW
 
 SETTLING = 0.8  # from this progress on, choices are pushed to certainty and the rest slows down
 
@@ -20,7 +20,7 @@ class Recipe:
         taken = {id(p) for p in (*choices, *leaves)}
         others = [p for p in module.parameters() if id(p) not in taken]
         groups = [{"params": parameters} for parameters in (choices, leaves, others)]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self.optimizer = AdamW(groups, betas=(0.9, 0.99))
 
     def move_to(self, progress: float) -> None:
         anneal(self.module, progress)
