@@ -7,7 +7,7 @@
 namespace treeattn::cuda {
 
 Device open_device(int index, void* stream, std::function<void*(size_t)> allocate) {
-  constexpr size_t kChunkBytes = size_t{512} << 20;
+  constexpr size_t kChunkBytes = size_t{256} << 20;
   // This library has its own copy of the CUDA runtime, and a new thread has no context yet.
   check(cudaSetDevice(index), "choosing the device");
   int multiprocessors = 0, shared_bytes = 0;

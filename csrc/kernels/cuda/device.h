@@ -14,6 +14,7 @@ struct Device {
 
   // Uninitialised device memory, aligned to 32 bytes or more, for this call's work on `stream`.
   std::function<void*(size_t)> allocate;
+  bool sanitized = false;  // allocate each array by itself, so that a sanitizer sees its edges
 };
 
 // Makes device `index` current, and describes it.

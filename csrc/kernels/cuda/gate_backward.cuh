@@ -1,0 +1,220 @@
+// From the gradients of the branches to those of the nodes' logits and the inputs. With d the
+// gradient of a slot's belief y = sum_i s_i x_i:
+//   the logit of s_i gets  s_i sum_rows d (x_i.yes y.no - x_i.no y.yes)
+//   the truth of x_i gets  sum_slots s_i d
+#pragma once
+
+#include "kernels/cuda/gate.cuh"
+
+namespace treeattn::cuda {
+
+constexpr int kSelectSteps = 8;  // of inputs, that a warp of select_backward has
+constexpr int kTruthSteps = 4;   // and a warp of truth_backward
+
+// A warp for each node and part, and a lane for each row. K is at most kSlots.
+template <int kSlots, class Real>
+__global__ void __launch_bounds__(kGateThreads, kGateBlocks) chain_backward(const Pass<Real> p) {
+  const int64_t node = warp_index() % (p.groups * kGroup),
+                part = warp_index() / (p.groups * kGroup);
+  if (part >= p.negate_grads.count) return;
+  const int64_t line = p.slot_line(node, 0);
+  Moments<Real> moments[kSlots] = {};
+
+  for (int64_t tile = part; tile < p.tiles; tile += p.negate_grads.count) {
+    const int64_t at = (tile * p.slot_lines() + line) * kTile + lane_index();
+    Real grad = node < p.all_nodes() ? p.branch_line(tile, node)[lane_index()] : 0;
+    Real y[kSlots];
+#pragma unroll
+    for (int k = 0; k < kSlots; ++k) y[k] = k < p.slots ? p.selected[at + k * kGroup * kTile] : 0;
+    Belief<Real> rest[kSlots];
+    rest[kSlots - 1] = {0, 1};
+#pragma unroll
+    for (int k = kSlots - 1; k > 0; --k) {
+      rest[k - 1] =
+          k < p.slots ? compare(p.slot_at(line + k * kGroup), unpack(y[k]), rest[k]) : rest[k];
+    }
+#pragma unroll
+    for (int k = 0; k < kSlots; ++k) {
+      if (k >= p.slots) continue;
+      p.selected_grad[at + k * kGroup * kTile] =
+          compare_backward(p.slot_at(line + k * kGroup), unpack(y[k]), rest[k], grad, moments[k]);
+    }
+  }
+
+#pragma unroll
+  for (int k = 0; k < kSlots; ++k) {
+    if (k >= p.slots || node >= p.all_nodes()) continue;
+    const Slot<Real> slot = p.slot_at(line + k * kGroup);
+    const Real negate = warp_sum(negate_logit_gradient(slot, moments[k]));
+    const Real boundary = warp_sum(boundary_logit_gradient(slot, moments[k]));
+    if (lane_index() > 0) continue;
+    p.negate_grads[part][node * p.slots + k] += negate;
+    p.boundary_grads[part][node * p.slots + k] += boundary;
+  }
+}
+
+// d y.no and -d y.yes as left operands, with the rows laid out as in GroupBeliefs.
+template <class Real>
+struct Pulls {
+  Left<Real> to_true[4], to_false[4];
+
+  __device__ __forceinline__ Pulls(const Pass<Real>& p, int64_t tile, int64_t first_line) {
+    const Lane lane;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int64_t line = tile * p.slot_lines() + first_line + lane.g + i % 2 * 8;
+      const int64_t at = line * kTile + 8 * lane.t + i / 2 * 4;
+      const Quad<Real> packed = load_quad(p.selected + at), d = load_quad(p.selected_grad + at);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const Belief<Real> y = unpack(packed.at[j]);
+        to_true[j].set(i, d.at[j] * y.no);
+        to_false[j].set(i, -d.at[j] * y.yes);
+      }
+    }
+  }
+};
+
+// A warp for each 64 inputs, slot of a group, and part. It keeps its sums in registers throughout.
+template <bool kCertain, class Real>
+__global__ void __launch_bounds__(kGateThreads, kGateBlocks) select_backward(const Pass<Real> p) {
+  const Lane lane;
+  const int64_t spans = ceil_div(p.steps, kSelectSteps), matrices = p.groups * p.slots;
+  const int64_t first_step = warp_index() % spans * kSelectSteps;
+  const int64_t matrix = warp_index() / spans % matrices, part = warp_index() / spans / matrices;
+  if (part >= p.select_grads.count) return;
+
+  Real sums[kSelectSteps][4] = {};
+  for (int64_t tile = part; tile < p.tiles; tile += p.select_grads.count) {
+    const Pulls<Real> pulls(p, tile, matrix * kGroup);
+#pragma unroll
+    for (int step = 0; step < kSelectSteps; ++step) {
+      if (first_step + step >= p.steps) continue;
+      const int64_t input = tile * p.input_lines() + (first_step + step) * kStep + lane.g;
+      const auto a = load_inputs<kCertain>(p, input, 8 * lane.t);
+      const auto b = load_inputs<kCertain>(p, input, 8 * lane.t + 4);
+      Real up[4] = {}, down[4] = {};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        multiply_add<kCertain>(up, pulls.to_true[j], right_of<kCertain>(a.at[j].yes, b.at[j].yes));
+        multiply_add<kCertain>(down, pulls.to_false[j], right_of<kCertain>(a.at[j].no, b.at[j].no));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[step][i] += up[i] + down[i];
+    }
+  }
+
+  const int64_t group = matrix / p.slots, k = matrix % p.slots;
+#pragma unroll
+  for (int n = 0; n < kSelectSteps * 4; ++n) {
+    const int m = lane.g + n % 4 / 2 * 8;
+    const int64_t node = group * kGroup + m, i = (first_step + n / 4) * kStep + 2 * lane.t + n % 2;
+    if (node >= p.all_nodes() || i >= p.inputs) continue;
+    p.select_grads[part][(node * p.slots + k) * p.inputs + i] +=
+        p.weights[p.weight_index(matrix * kGroup + m, i)] * sums[n / 4][n % 4];
+  }
+}
+
+// The transposed weights of 8 slots and 16 inputs. A quad has two slots and two inputs of one step,
+// so row g is the input g % 4 of `step`, which is one higher from g = 4, and column t is slot
+// `slot`.
+template <class Real>
+__device__ __forceinline__ Left<Real> transposed_weights(const Pass<Real>& p, int64_t matrix,
+                                                         int64_t step, int slot) {
+  Quad<Real> s{};
+  if (step < p.steps) {
+    s = load_quad(p.weights + (matrix * p.steps + step) * 4 * kWarp +
+                  (slot * 4 + Lane().g % 4) * 4);
+  }
+  return left_of(s.at[0], s.at[2], s.at[1], s.at[3]);
+}
+
+// A warp for each 32 inputs, tile, and part of the slots.
+template <class Real>
+__global__ void __launch_bounds__(kGateThreads, kGateBlocks) truth_backward(const Pass<Real> p) {
+  const Lane lane;
+  const int64_t spans = ceil_div(p.steps, kTruthSteps);
+  const int64_t first_step = warp_index() % spans * kTruthSteps + lane.g / 4;
+  const int64_t tile = warp_index() / spans % p.tiles, part = warp_index() / spans / p.tiles;
+  if (part >= p.truth_parts) return;
+
+  Real sums[kTruthSteps / 2][4][4] = {};
+  for (int64_t matrix = part; matrix < p.groups * p.slots; matrix += p.truth_parts) {
+    const int64_t line = tile * p.slot_lines() + matrix * kGroup + lane.t;
+    Quad<Real> d[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      d[i] = load_quad(p.selected_grad + (line + 4 * i) * kTile + 4 * lane.g);
+#pragma unroll
+    for (int m = 0; m < kTruthSteps / 2; ++m) {
+      const Left<Real> first = transposed_weights(p, matrix, first_step + 2 * m, lane.t);
+      const Left<Real> second = transposed_weights(p, matrix, first_step + 2 * m, lane.t + 4);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        Real c[4] = {};
+        multiply_add(c, first, right_of(d[0].at[j], d[2].at[j]));
+        multiply_add(c, second, right_of(d[1].at[j], d[3].at[j]));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[m][j][i] += c[i];
+      }
+    }
+  }
+
+  Real* lines = p.truth_grad + (part * p.tiles + tile) * p.input_lines() * kTile;
+#pragma unroll
+  for (int n = 0; n < kTruthSteps * 2; ++n) {
+    const int m = n / 4, i = n % 4;
+    if (first_step + 2 * m >= p.steps) continue;
+    const int64_t input = (first_step + 2 * m) * kStep + lane.g % 4 + i / 2 * 4;
+    store_quad(lines + input * kTile + 8 * lane.t + i % 2 * 4,
+               {{sums[m][0][i], sums[m][1][i], sums[m][2][i], sums[m][3][i]}});
+  }
+}
+
+template <class Real>
+__device__ __forceinline__ Real truth_gradient(const Pass<Real>& p, int64_t row, int64_t i) {
+  Real sum = 0;
+  for (int part = 0; part < p.truth_parts; ++part) {
+    const int64_t line = (part * p.tiles + row / kTile) * p.input_lines() + i;
+    sum += p.truth_grad[line * kTile + row % kTile];
+  }
+  return sum;
+}
+
+// Whether input i + 1 is the threshold above input i on the same column.
+template <class Real>
+__device__ __forceinline__ bool ascends(const Pass<Real>& p, int64_t i) {
+  if (i < 0 || i + 1 >= p.inputs) return false;
+  const int32_t *below = p.ranges + 3 * i, *above = below + 3;
+  return below[0] == above[0] && below[1] < above[1] && below[2] == 255 && above[2] == 255;
+}
+
+template <class Real>
+__device__ __forceinline__ Real slope(const Pass<Real>& p, int64_t row, int64_t column) {
+  Real sum = 0;
+  for (int64_t i = 0; i < p.inputs; ++i) {
+    if (p.ranges[3 * i] != column || p.ranges[3 * i + 2] != 255) continue;
+    const bool next_to_code = p.holds(row, i) ? !ascends(p, i) || !p.holds(row, i + 1)
+                                              : !ascends(p, i - 1) || p.holds(row, i - 1);
+    if (next_to_code) sum += truth_gradient(p, row, i);
+  }
+  return sum / 2;
+}
+
+// A warp for each column of x and tile, and a lane for each row.
+template <class Real>
+__global__ void inputs_backward(const Pass<Real> p) {
+  const int64_t tile = warp_index() / p.grad.x_columns, column = warp_index() % p.grad.x_columns;
+  const int64_t row = tile * kTile + lane_index(), at = row * p.grad.x_columns + column;
+  if (row >= p.rows) return;
+  if (p.input == Input::codes) {
+    p.grad.x[at] = slope(p, row, column);
+    return;
+  }
+  const Belief<Real> x =
+      unpack(p.beliefs[(tile * p.input_lines() + column) * kTile + lane_index()]);
+  const Real grad = x.no * x.yes * truth_gradient(p, row, column);
+  p.grad.x[2 * at] = -grad, p.grad.x[2 * at + 1] = grad;
+}
+
+}  // namespace treeattn::cuda

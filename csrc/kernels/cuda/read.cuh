@@ -1,0 +1,183 @@
+// The leaves' attention, or the leaves read with it. With the shift of prepare_leaves,
+//   out_j = log(sum_l mass_l value_lj) + highest_j.
+// A label multiplies mass_l by inverse_l,label and subtracts lowest_label.
+#pragma once
+
+#include "kernels/cuda/subtree.cuh"
+
+namespace treeattn::cuda {
+
+// Lines of shared memory for each leaf of a subtree.
+constexpr int kForwardLines = 2;
+
+template <class Real>
+__device__ __forceinline__ void store_attention(const Subtree<Real>& s, Lines<Real> leaves) {
+  const Pass<Real>& p = s.p;
+  for (int i = int(threadIdx.x); i < s.size * kTile; i += int(blockDim.x)) {
+    const int l = i & (s.size - 1), r = i / s.size;
+    const int64_t row = s.tile * kTile + r;
+    if (row < p.rows) p.result.out[p.out_index(row, s.tree) + s.index * s.size + l] = leaves[l][r];
+  }
+}
+
+template <class Real>
+__device__ __forceinline__ void add_shares(const Subtree<Real>& s, Lines<Real> leaves) {
+  for (int l = int(threadIdx.x); l < s.size; l += int(blockDim.x)) {
+    Real sum = 0;
+#pragma unroll
+    for (int r = 0; r < kTile; r += 4) {
+      const Quad<Real> q = load_quad(leaves[l] + r);
+      sum += (q.at[0] + q.at[1]) + (q.at[2] + q.at[3]);
+    }
+    s.p.shares[s.part][s.first_leaf() + l] += sum * s.p.row_weight;
+  }
+}
+
+// Calls step(l, factor) for the leaves of the warp, with what the label of the lane's row
+// multiplies their mass by.
+template <class Real, class Step>
+__device__ __forceinline__ void for_each_leaf(const Subtree<Real>& s, Step step) {
+  const Pass<Real>& p = s.p;
+  const bool labelled = p.label && s.row() < p.rows, good = labelled && p.good_label(s.row());
+  const Real* inverses = good ? p.inverses + s.first_leaf() * p.width + p.label[s.row()] : nullptr;
+#pragma unroll 4
+  for (int l = s.warp; l < s.size; l += s.warps) {
+    step(l, good ? inverses[l * p.width] : labelled ? Real(NAN) : 1);
+  }
+}
+
+template <class Real>
+__device__ __forceinline__ void apply_labels(const Subtree<Real>& s, Lines<Real> leaves) {
+  for_each_leaf(s, [&](int l, Real factor) { leaves[l][s.lane] *= factor; });
+}
+
+// A warp takes four outputs at a time. Each quarter of it sums a quarter of the leaves, with four
+// rows to a lane, and shuffles add the quarters.
+template <class Real>
+__device__ __forceinline__ void sum_leaves(const Subtree<Real>& s, Lines<Real> leaves) {
+  const Pass<Real>& p = s.p;
+  const int quarter = s.lane / 8, first_row = s.lane % 8 * 4;
+  const Real* values = p.values + s.first_leaf() * p.width;
+  Real* totals = p.tile_sums(s.index, s.tile, s.tree) + (first_row + quarter) * p.width;
+  for (int j = 4 * s.warp; j < p.outputs; j += 4 * s.warps) {
+    Real sums[4][4] = {};
+    for (int l = quarter; l < s.size; l += 4) {
+      const Quad<Real> mass = load_quad(leaves[l] + first_row);
+      const Quad<Real> value = load_quad(values + (l * p.width + j));
+#pragma unroll
+      for (int n = 0; n < 16; ++n) sums[n / 4][n % 4] += mass.at[n / 4] * value.at[n % 4];
+    }
+    // Each exchange hands over half of the rows that a lane still has, which leaves row `quarter`.
+    const auto fold = [&](Real low, Real high, int bit) {
+      return (s.lane & bit ? high : low) +
+             __shfl_xor_sync(kAllLanes, s.lane & bit ? low : high, bit);
+    };
+    Quad<Real> total;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Real even = fold(sums[0][i], sums[2][i], 16), odd = fold(sums[1][i], sums[3][i], 16);
+      total.at[i] = fold(even, odd, 8);
+    }
+    store_quad(totals + j, total);
+  }
+}
+
+// A block for each subtree at the bottom, and part. A backward pass runs it for the sums and flags.
+template <class Real>
+__global__ void __launch_bounds__(kMaxSubtreeThreads, kSubtreeBlocks)
+    split_and_read(const Pass<Real> p, Band band) {
+  Subtree<Real> s(p, band);
+  const Lines<Real> mass{reinterpret_cast<Real*>(block_memory)}, leaves{mass[s.size]};
+  for (; s.tile < p.tiles; s.tile += s.parts) {
+    s.split_down(mass, mass, p.read == Read::attention);
+    if (p.read == Read::attention) {
+      if (!p.backward) store_attention(s, leaves);
+    } else {
+      if (p.result.share) add_shares(s, leaves);
+      if (p.label) {
+        __syncthreads();
+        apply_labels(s, leaves);
+        __syncthreads();
+      }
+      sum_leaves(s, leaves);
+    }
+    __syncthreads();
+  }
+}
+
+// A power of two, for the lanes that share the quads of a row and tree.
+__host__ __device__ inline int lanes_per_pair(int64_t width) {
+  int lanes = 1;
+  while (lanes < kWarp && 4 * lanes < width) lanes *= 2;
+  return lanes;
+}
+
+// Adds up the subtrees' sums for four outputs. Returns whether any is too small to trust.
+template <class Real>
+__device__ __forceinline__ bool add_subtrees(const Pass<Real>& p, int64_t row, int64_t tree,
+                                             int64_t j) {
+  double sums[4] = {};
+  for (int64_t subtree = 0; subtree < p.subtrees(); ++subtree) {
+    const Quad<Real> q = load_quad(p.sums_of(subtree, row, tree) + j);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += q.at[i];
+  }
+  const Quad<Real> total{{Real(sums[0]), Real(sums[1]), Real(sums[2]), Real(sums[3])}};
+  if (p.subtrees() > 1) store_quad(p.sums_of(0, row, tree) + j, total);
+  bool small = false;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) small |= j + i < p.outputs && total.at[i] < kSmallestTrusted<Real>;
+  return small && p.read == Read::logsum;
+}
+
+// Totals the sums and flags the pairs that need the wide range. A backward pass then replaces each
+// total by its gradient, which is zero for those pairs and for the padding.
+template <class Real>
+__global__ void settle(const Pass<Real> p, bool has_sums) {
+  const int lanes = lanes_per_pair(p.width), first = 4 * (lane_index() % lanes);
+  const int64_t pair = thread_index() / lanes, tree = pair / kTile % p.trees;
+  const int64_t row = pair / kTile / p.trees * kTile + pair % kTile;
+  int wide = row >= p.rows || p.flagged(row, tree);
+  for (int64_t j = first; has_sums && row < p.rows && j < p.outputs; j += 4 * lanes) {
+    wide |= add_subtrees(p, row, tree, j);
+  }
+  wide = warp_sum(wide, 1, lanes);
+  if (wide && row < p.rows && first == 0) p.flag(row, tree);
+
+  for (int64_t j = first; p.backward && row < p.tiles * kTile && j < p.width; j += 4 * lanes) {
+    Real* total = p.sums_of(0, row, tree) + j;
+    Quad<Real> grad{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (wide || j + i >= p.outputs) continue;
+      grad.at[i] = p.grad.out[p.out_index(row, tree) + j + i];
+      if (p.read == Read::logsum) grad.at[i] /= total[i];
+    }
+    store_quad(total, grad);
+  }
+}
+
+template <class Real>
+__device__ __forceinline__ double output_of(const Pass<Real>& p, int64_t row, int64_t tree,
+                                            int64_t j) {
+  if (p.flagged(row, tree)) return p.exact[(row * p.trees + tree) * p.outputs + j];
+  const Real total = p.sums_of(0, row, tree)[j];
+  if (p.read == Read::mean) return total;
+  const Real lowest = p.label ? p.lowest[tree * p.width + p.label_of(row)] : 0;
+  return log(total) + (double(p.highest[tree * p.width + j]) - lowest);
+}
+
+// A thread for each output.
+template <class Real>
+__global__ void write_outputs(const Pass<Real> p) {
+  const int64_t j = thread_index() % p.outputs, place = thread_index() / p.outputs;
+  const int64_t row = p.join ? place : place / p.trees, first = p.join ? 0 : place % p.trees;
+  if (row >= p.rows) return;
+  double sum = 0;
+  for (int64_t tree = first; tree < (p.join ? p.trees : first + 1); ++tree) {
+    sum += output_of(p, row, tree, j);
+  }
+  p.result.out[thread_index()] = Real(sum);
+}
+
+}  // namespace treeattn::cuda

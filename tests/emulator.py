@@ -1,0 +1,106 @@
+"""Runs the CUDA training kernels on the CPU, through the shim in cuda_shim/."""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+CSRC = Path(__file__).parents[1] / "csrc"
+SHIM = Path(__file__).with_name("cuda_shim")
+
+# As in csrc/kernels/args.h.
+INPUTS = {"beliefs": 0, "bits": 1, "codes": 2, "branches": 3}
+READS = {"logsum": 0, "label": 0, "mean": 1, "attention": 2}
+PARAMETERS = ("select", "negate", "boundary", "leaves")
+
+
+def build(compiler, program, *sources, flags=("-fsanitize=address",)):
+    """Compiles sources, .cu among them, with the shim in the place of the CUDA runtime."""
+    sources = (*sources, CSRC / "kernels/cuda/device.cu", SHIM / "shim.cpp")
+    warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
+    options = ["-std=c++17", "-O1", "-fno-strict-aliasing", f"-I{SHIM}", f"-I{CSRC}", *flags]
+    subprocess.run([compiler, *warnings, *options, "-xc++", *sources, "-o", program], check=True)
+    return program
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """An emulated device. `program` is built from cuda_shim/train.cpp."""
+
+    program: Path
+    order: str = "random"
+    multiprocessors: int = 2
+    shared_bytes: int = 48 << 10
+    chunk_bytes: int = 1 << 28
+    sanitized: bool = True
+
+    def native(self, sample, t):
+        """Like `Sample.native`. `t["position"]`, if it is there, takes the gradient of codes."""
+        names = [name for name, v in t.items() if v.requires_grad]
+        return _Kernels.apply(self, sample, t, names, *(t[name] for name in names))
+
+    def run(self, sample, arrays, results, **numbers):
+        """One pass. `results` has the shapes of the arrays that it must overwrite."""
+        real = next(arrays[name] for name in PARAMETERS if name in arrays)
+        arrays = arrays | {name: real.new_full(shape, torch.nan) for name, shape in results.items()}
+        gated = sample.input != "branches"
+        numbers |= {
+            "input": INPUTS[sample.input],
+            "read": READS[sample.read],
+            "join": _joins(sample),
+            "depth": sample.depth,
+            "slots": sample.slots * gated,
+            "rows": sample.rows,
+            "columns": arrays["x"].shape[1] * gated,
+            "inputs": sample.inputs * gated,
+            "trees": sample.trees,
+            "outputs": _outputs(sample),
+            "real_bytes": real.itemsize,
+            "chunk_bytes": self.chunk_bytes,
+            "sanitized": self.sanitized,
+        }
+        environment = os.environ | {
+            "SHIM_ORDER": self.order,
+            "SHIM_MULTIPROCESSORS": str(self.multiprocessors),
+            "SHIM_SHARED_BYTES": str(self.shared_bytes),
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            for name, array in arrays.items():
+                array.detach().numpy().tofile(Path(folder, name))
+            command = [self.program, *(f"{name}={int(n)}" for name, n in numbers.items())]
+            subprocess.run(command, cwd=folder, env=environment, check=True)
+            for name in results:
+                with open(Path(folder, name), "rb") as file:
+                    file.readinto(arrays[name].view(-1).numpy())
+        return tuple(arrays[name] for name in results)
+
+
+def _joins(sample):
+    return sample.join and sample.read != "attention" and sample.input != "branches"
+
+
+def _outputs(sample):
+    return 2**sample.depth if sample.read == "attention" else sample.outputs
+
+
+class _Kernels(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, emulator, sample, t, names, *_):
+        ctx.call = emulator, sample, t, names
+        trees = () if _joins(sample) else (sample.trees,)
+        results = {"out": (sample.rows, *trees, _outputs(sample))}
+        if "select" in t and "leaves" in t:
+            results["share"] = t["leaves"].shape[:2]
+        return emulator.run(sample, t, results)
+
+    @staticmethod
+    def backward(ctx, *grads):
+        emulator, sample, t, names = ctx.call
+        arrays = t | dict(zip(("grad_out", "grad_share"), grads, strict=False))
+        results = {f"grad_{'x' if n == 'position' else n}": t[n].shape for n in names}
+        x_columns = results.get("grad_x", (0, 0))[1]
+        return (None,) * 4 + emulator.run(sample, arrays, results, x_columns=x_columns)
