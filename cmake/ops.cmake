@@ -9,6 +9,7 @@ find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PAT
 
 add_library(treeattn_ops SHARED
   csrc/bindings/backend.cpp
+  csrc/bindings/cuda_call.cpp
   csrc/bindings/library.cpp
   csrc/bindings/predict_op.cpp
   csrc/bindings/training_ops.cpp

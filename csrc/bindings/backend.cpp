@@ -3,7 +3,9 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/checks.h"
+#include "bindings/cuda_call.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cuda/kernels.h"
 
 namespace treeattn::bindings {
 namespace {
@@ -32,16 +34,24 @@ void check_indices(const Problem<Real>& p) {
   }
 }
 
+template <class Real, class Results>
+void run_on_cuda(const Tensor& like, const Problem<Real>& problem, const Results& results) {
+  const CudaCall call(like);
+  if constexpr (kCudaBuilt) cuda::run(problem, results, call.device());
+}
+
 }  // namespace
 
 template <class Real>
-void run(const Tensor&, const Problem<Real>& problem, const Outputs<Real>& outputs) {
+void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs) {
+  if (like.is_cuda()) return run_on_cuda(like, problem, outputs);
   check_indices(problem);
   cpu::forward(problem, outputs, torch_threads());
 }
 
 template <class Real>
-void run(const Tensor&, const Problem<Real>& problem, const Gradients<Real>& grads) {
+void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads) {
+  if (like.is_cuda()) return run_on_cuda(like, problem, grads);
   check_indices(problem);
   cpu::backward(problem, grads, torch_threads());
 }

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "bindings/cuda_call.h"
+
 const char* treeattn_library_path() {
   static const char anchor = 0;
   Dl_info info;
@@ -9,10 +11,4 @@ const char* treeattn_library_path() {
   return info.dli_fname;
 }
 
-bool treeattn_cuda_built() {
-#ifdef TREEATTN_WITH_CUDA
-  return true;
-#else
-  return false;
-#endif
-}
+bool treeattn_cuda_built() { return treeattn::bindings::kCudaBuilt; }

@@ -9,6 +9,8 @@
 #include <mutex>
 
 #include "bindings/checks.h"
+#include "bindings/cuda_call.h"
+#include "kernels/cuda/predict.h"
 #include "treeattn/engine.h"
 
 namespace treeattn::bindings {
@@ -50,6 +52,14 @@ void score_on_cpu(const Engine& engine, const Tensor& rows, const Tensor& scores
   });
 }
 
+void score_on_cuda(const Engine& engine, const Tensor& rows, const Tensor& scores) {
+  const CudaCall call(rows);
+  if constexpr (kCudaBuilt) {
+    cuda::predict(engine.model(), static_cast<const float*>(rows.data_ptr()), rows.size(0),
+                  static_cast<int32_t*>(scores.data_ptr()), call.device());
+  }
+}
+
 Tensor predict(Tensor x, Tensor model, int64_t outputs) {
   const std::shared_ptr<const Engine> engine = engine_for(model);
   const Model& layout = engine->model();
@@ -58,7 +68,7 @@ Tensor predict(Tensor x, Tensor model, int64_t outputs) {
   require(outputs == layout.n_outputs, "outputs must be ", layout.n_outputs, ", but is ", outputs);
   const Tensor rows = torch::stable::contiguous(torch::stable::to(x, ScalarType::Float));
   const Tensor scores = torch::stable::new_empty(rows, {rows.size(0), outputs}, ScalarType::Int);
-  score_on_cpu(*engine, rows, scores);
+  (rows.is_cuda() ? score_on_cuda : score_on_cpu)(*engine, rows, scores);
   return scores;
 }
 
@@ -69,5 +79,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(treeattn, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) { m.impl("predict", TORCH_BOX(&predict)); }
+STABLE_TORCH_LIBRARY_IMPL(treeattn, CUDA, m) { m.impl("predict", TORCH_BOX(&predict)); }
 
 }  // namespace treeattn::bindings

@@ -258,5 +258,6 @@ STABLE_TORCH_LIBRARY(treeattn, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) { register_kernels(m); }
+STABLE_TORCH_LIBRARY_IMPL(treeattn, CUDA, m) { register_kernels(m); }
 
 }  // namespace treeattn::bindings

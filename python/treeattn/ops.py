@@ -29,6 +29,25 @@ def cuda_built() -> bool:
     return _C.cuda_built()
 
 
+def missing_for_cuda() -> str | None:
+    """What keeps the operators from running on CUDA here, if anything does."""
+    if torch.version.cuda is None:
+        return "this torch is built for the CPU only"
+    if not cuda_built():
+        return "this build has no CUDA kernels; install again with nvcc on the PATH"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU or no driver"
+    return None
+
+
+def require_device(device: torch.device | str) -> torch.device:
+    """The device that a user asked for, or an error that says what it lacks."""
+    device = torch.device(device)
+    if device.type == "cuda" and (missing := missing_for_cuda()):
+        raise ValueError(f"cannot run on {device}: {missing}")
+    return device
+
+
 @torch.library.register_fake("treeattn::tree")
 def _tree_fake(
     x: Tensor,

@@ -1,30 +1,41 @@
 // The order of the launches. docs/cuda.md describes each kernel.
 #include "kernels/cuda/kernels.h"
 
+#include <type_traits>
+
 #include "kernels/cuda/plan.cuh"
 #include "kernels/cuda/prepare.cuh"
 
 namespace treeattn::cuda {
 
-// `lanes` adjacent threads, a power of two, share the parts of an element.
+constexpr int kSumThreads = 512;
+
+// A block takes `span` adjacent elements, and its other threads share out their parts.
 template <class Real>
-__global__ void sum_parts(const Parts<Real> parts, int lanes, Real* totals) {
-  const int64_t i = thread_index() / lanes;
-  const int first = lane_index() % lanes;
+__global__ void sum_parts(const Parts<Real> parts, int span, Real* totals) {
+  double* sums = reinterpret_cast<double*>(block_memory);
+  const int thread = int(threadIdx.x);
+  const int64_t i = int64_t{blockIdx.x} * span + thread % span;
   double sum = 0;
-  for (int part = first; i < parts.size && part < parts.count; part += lanes) sum += parts[part][i];
-  sum = warp_sum(sum, 1, lanes);
-  if (i < parts.size && first == 0) totals[i] = Real(sum);
+  for (int part = thread / span; i < parts.size && part < parts.count; part += kSumThreads / span) {
+    sum += parts[part][i];
+  }
+  sums[thread] = sum;
+  __syncthreads();
+  if (thread >= span || i >= parts.size) return;
+  for (int other = thread + span; other < kSumThreads; other += span) sum += sums[other];
+  totals[i] = Real(sum);
 }
 
 namespace {
 
 template <class Real>
 void finish(const Parts<Real>& parts, Real* totals, const Device& device) {
-  int lanes = 1;
-  while (lanes < kWarp && 16 * lanes < parts.count) lanes *= 2;
-  launch(device, "summing over the rows", sum_parts<Real>, threads_for(parts.size * lanes), parts,
-         lanes, totals);
+  int span = kSumThreads;
+  while (span > 8 && parts.count > 4 * kSumThreads / span) span /= 2;
+  launch(device, "summing over the rows", sum_parts<Real>,
+         {ceil_div(parts.size, span), kSumThreads, kSumThreads * sizeof(double)}, parts, span,
+         totals);
 }
 
 template <class Real>
@@ -35,8 +46,8 @@ void prepare(const Pass<Real>& p, const Device& device) {
 }
 
 template <class Real>
-Grid grid_of(const Pass<Real>& p, Band band, int parts, int lines) {
-  return {(p.trees << band.top) * std::min<int64_t>(parts, p.tiles), subtree_threads(band.depth),
+Grid grid_of(const Pass<Real>& p, Band band, int lines) {
+  return {p.tiles * p.trees << band.top, subtree_threads(band.depth),
           subtree_bytes<Real>(band.depth, lines)};
 }
 
@@ -48,10 +59,9 @@ void descend(const Pass<Real>& p, const Device& device) {
          warps_for(p.groups * p.tiles, kGateThreads), p);
   const bool reads = !(p.backward && p.read == Read::mean && p.has_gate());
   if (reads) {
-    const Band band = bottom_band(p);
-    const int parts = p.result.share ? p.shares.count : band_parts(p, device, band);
-    launch(device, "splitting the attention", split_and_read<Real>,
-           grid_of(p, band, parts, kForwardLines), p, band);
+    const Band band{p.depth - p.subtree_depth, p.subtree_depth};
+    launch(device, "splitting the attention", split_and_read<Real>, grid_of(p, band, kForwardLines),
+           p, band);
   }
   if (!p.leaves) return;
   launch(device, "totalling the leaves", settle<Real>,
@@ -80,10 +90,9 @@ void ascend(const Pass<Real>& p, const Device& device) {
   for (int bottom = p.depth, turn = 0; bottom > 0; bottom -= p.subtree_depth, ++turn) {
     const int depth = std::min(bottom, p.subtree_depth);
     const Band band{bottom - depth, depth};
-    const int parts = !below && p.leaves ? p.leaf_grads.count : band_parts(p, device, band);
     Real* above = p.root_grads[turn % 2];
     launch(device, "joining the attention's gradients", split_and_read_backward<Real>,
-           grid_of(p, band, parts, kBackwardLines), p, band, below, above);
+           grid_of(p, band, kBackwardLines), p, band, below, above);
     below = above;
   }
 }
@@ -118,10 +127,8 @@ void backward(const Pass<Real>& p, const Device& device) {
   descend(p, device);
   ascend(p, device);
   if (p.has_gate()) gate_backward(p, device);
-  int parts = INT32_MAX;
-  for (const Parts<Real>& sum : {p.select_grads, p.negate_grads, p.leaf_grads}) {
-    if (sum.count) parts = std::min(parts, sum.count);
-  }
+  const int parts =
+      p.has_gate() ? std::min(p.select_grads.count, p.negate_grads.count) : p.leaf_grads.count;
   redo_flagged(p, parts, device);
   if (p.grad.x && p.input != Input::codes) redo_flagged(p, 0, device);
 }

@@ -10,6 +10,8 @@
 
 namespace treeattn::cuda {
 
+constexpr int kMostTiles = 1 << 15;  // in a chunk; so many fill any device
+
 inline int subtree_threads(int depth) { return std::clamp(8 << depth, kWarp, kMaxSubtreeThreads); }
 
 template <class Real>
@@ -23,17 +25,6 @@ size_t subtree_bytes(int depth, int lines) {
 inline int parts_for(const Device& device, int64_t warps, int64_t most, int load = 64) {
   const int64_t parts = load * device.multiprocessors / warps;
   return int(std::max<int64_t>(std::min(parts, most), 1));
-}
-
-template <class Real>
-int band_parts(const Pass<Real>& p, const Device& device, Band band) {
-  return parts_for(device, (p.trees << band.top) * subtree_threads(band.depth) / kWarp, p.tiles,
-                   128);
-}
-
-template <class Real>
-Band bottom_band(const Pass<Real>& p) {
-  return {p.depth - p.subtree_depth, p.subtree_depth};
 }
 
 template <class Real>
@@ -71,10 +62,11 @@ void lay_out_sums(Pass<Real>& p, Arena& arena) {
   arena.add(p.flags, ceil_div(p.rows, kTile) * p.trees);
   for (Parts<Real>* parts :
        {&p.shares, &p.select_grads, &p.negate_grads, &p.boundary_grads, &p.leaf_grads}) {
-    arena.add(parts->data, parts->count * parts->size);
+    arena.add(parts->data, parts->size * parts->count);
   }
 }
 
+// Chunks are as large as the budget allows, and about equal.
 template <class Real>
 void choose_tiles(Pass<Real>& p, const Device& device) {
   p.groups = p.has_gate() ? ceil_div(p.all_nodes(), kGroup) : 0;
@@ -86,21 +78,22 @@ void choose_tiles(Pass<Real>& p, const Device& device) {
     --p.subtree_depth;
   }
   p.truth_parts = p.has_gate() && p.grad.x;
+  p.shares.size = p.result.share ? p.trees * p.n_leaves() : 0;
+  p.leaf_grads.size = p.grad.leaves ? p.trees * p.n_leaves() * p.outputs : 0;
+
   p.tiles = 1;
   Arena tile;
   lay_out_rows(p, tile);
+  const size_t bytes = tile.bytes() + (p.shares.size + p.leaf_grads.size) * sizeof(Real);
   const int64_t all_tiles = std::max<int64_t>(ceil_div(p.rows, kTile), 1);
-  const int64_t most = std::max<int64_t>(device.chunk_bytes / tile.bytes(), 1);
+  const int64_t most = std::clamp<int64_t>(device.chunk_bytes / bytes, 1, kMostTiles);
   p.tiles = ceil_div(all_tiles, ceil_div(all_tiles, most));
 }
 
 template <class Real>
 void choose_parts(Pass<Real>& p, const Device& device) {
-  const int64_t leaves = p.trees * p.n_leaves(), slots = p.all_nodes() * p.slots;
-  const int64_t matrices = p.groups * p.slots;
-  const int bottom = band_parts(p, device, bottom_band(p));
-  if (p.result.share) p.shares = {nullptr, leaves, bottom};
-  if (p.grad.leaves) p.leaf_grads = {nullptr, leaves * p.outputs, bottom};
+  const int64_t slots = p.all_nodes() * p.slots, matrices = p.groups * p.slots;
+  p.shares.count = p.leaf_grads.count = int(p.tiles);
   if (p.grad.select) {
     // A warp ends by storing its sums, so it should have a few tiles to sum first.
     const int64_t most = ceil_div(p.tiles, 2);

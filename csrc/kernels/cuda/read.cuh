@@ -29,7 +29,7 @@ __device__ __forceinline__ void add_shares(const Subtree<Real>& s, Lines<Real> l
       const Quad<Real> q = load_quad(leaves[l] + r);
       sum += (q.at[0] + q.at[1]) + (q.at[2] + q.at[3]);
     }
-    s.p.shares[s.part][s.first_leaf() + l] += sum * s.p.row_weight;
+    s.p.shares[s.tile][s.first_leaf() + l] += sum * s.p.row_weight;
   }
 }
 
@@ -82,27 +82,24 @@ __device__ __forceinline__ void sum_leaves(const Subtree<Real>& s, Lines<Real> l
   }
 }
 
-// A block for each subtree at the bottom, and part. A backward pass runs it for the sums and flags.
+// For the subtrees at the bottom. A backward pass runs it too, for the sums and the flags.
 template <class Real>
 __global__ void __launch_bounds__(kMaxSubtreeThreads, kSubtreeBlocks)
     split_and_read(const Pass<Real> p, Band band) {
-  Subtree<Real> s(p, band);
+  const Subtree<Real> s(p, band);
   const Lines<Real> mass{reinterpret_cast<Real*>(block_memory)}, leaves{mass[s.size]};
-  for (; s.tile < p.tiles; s.tile += s.parts) {
-    s.split_down(mass, mass, p.read == Read::attention);
-    if (p.read == Read::attention) {
-      if (!p.backward) store_attention(s, leaves);
-    } else {
-      if (p.result.share) add_shares(s, leaves);
-      if (p.label) {
-        __syncthreads();
-        apply_labels(s, leaves);
-        __syncthreads();
-      }
-      sum_leaves(s, leaves);
-    }
+  s.split_down(mass, mass, p.read == Read::attention);
+  if (p.read == Read::attention) {
+    if (!p.backward) store_attention(s, leaves);
+    return;
+  }
+  if (p.result.share) add_shares(s, leaves);
+  if (p.label) {
+    __syncthreads();
+    apply_labels(s, leaves);
     __syncthreads();
   }
+  sum_leaves(s, leaves);
 }
 
 // A power of two, for the lanes that share the quads of a row and tree.

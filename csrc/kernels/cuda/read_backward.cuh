@@ -42,7 +42,7 @@ __device__ __forceinline__ void add_leaf_gradients(const Subtree<Real>& s, Lines
   const int label = p.label && s.row() < p.rows ? int(p.label_of(s.row())) : -1;
   const int spans = (s.size + 15) / 16, outputs = int(p.outputs);
   const Real *values = p.values + s.first_leaf() * p.width, *u = p.tile_sums(0, s.tile, s.tree);
-  Real* to = p.leaf_grads[s.part] + s.first_leaf() * p.outputs;
+  Real* to = p.leaf_grads[s.tile] + s.first_leaf() * p.outputs;
   for (int item = s.warp; item < spans * (p.width / 8); item += s.warps) {
     const int first = (item & (spans - 1)) * 16, first_output = (item >> (31 - __clz(spans))) * 8;
     const auto leaf = [&](int l) { return (first + l) & (s.size - 1); };
@@ -93,30 +93,27 @@ __device__ __forceinline__ void load_attention_gradient(const Subtree<Real>& s,
   }
 }
 
-// A block for each subtree of a band, and part. The bands run from the bottom up: each reads the
-// gradients of the roots `below` it, unless it has the leaves, and writes its own `above`.
+// The bands run from the bottom up. Each reads the gradients of the roots `below` it, unless it has
+// the leaves, and writes those of its own `above`.
 template <class Real>
 __global__ void __launch_bounds__(kMaxSubtreeThreads, kSubtreeBlocks)
     split_and_read_backward(const Pass<Real> p, Band band, const Real* below, Real* above) {
-  Subtree<Real> s(p, band);
+  const Subtree<Real> s(p, band);
   const Lines<Real> mass{reinterpret_cast<Real*>(block_memory)}, leaves{mass[s.size]};
   const Lines<Real> branch{mass[2 * s.size]}, spare{mass[4 * s.size]};
-  for (; s.tile < p.tiles; s.tile += s.parts) {
-    const int64_t root = ((s.tile * p.trees + s.tree) << band.top) + s.index;
-    s.split_down(branch, mass, false);
-    if (below) {
-      for (int l = s.warp; l < s.size; l += s.warps) {
-        leaves[l][s.lane] = below[(root * s.size + l) * kTile + s.lane];
-      }
-    } else if (p.read == Read::attention) {
-      load_attention_gradient(s, leaves);
-    } else {
-      read_backward(s, leaves, spare);
+  const int64_t root = blockIdx.x;
+  s.split_down(branch, mass, false);
+  if (below) {
+    for (int l = s.warp; l < s.size; l += s.warps) {
+      leaves[l][s.lane] = below[(root * s.size + l) * kTile + s.lane];
     }
-    s.split_up(branch, mass);
-    if (band.top > 0 && s.warp == 0) above[root * kTile + s.lane] = mass[1][s.lane];
-    __syncthreads();
+  } else if (p.read == Read::attention) {
+    load_attention_gradient(s, leaves);
+  } else {
+    read_backward(s, leaves, spare);
   }
+  s.split_up(branch, mass);
+  if (band.top > 0 && s.warp == 0) above[root * kTile + s.lane] = mass[1][s.lane];
 }
 
 }  // namespace treeattn::cuda

@@ -10,7 +10,7 @@ namespace treeattn::cuda {
 
 constexpr int kMaxSubtreeDepth = 6;  // more would leave a multiprocessor too few blocks
 constexpr int kMaxSubtreeThreads = 256;
-constexpr int kSubtreeBlocks = 3;  // that must fit a multiprocessor, which allows 80 registers
+constexpr int kSubtreeBlocks = 4;  // that must fit a multiprocessor, which allows 64 registers
 
 // Lines in shared memory. The padding spreads a matrix instruction's loads over the banks.
 template <class Real>
@@ -27,15 +27,15 @@ struct Band {
 };
 
 // The warps of a block share out the nodes, and a lane has a row. The grid has a block for each
-// subtree of a band, tree and part, and a block takes every `parts`-th tile.
+// subtree of a band, tree and tile.
 template <class Real>
 class Subtree {
  public:
   const Pass<Real>& p;
   const int top, size;  // the level of the root, and the number of leaves
-  const int index, tree, part, parts;
+  const int index, tree;
+  const int64_t tile;
   const int warp = int(threadIdx.x / kWarp), warps = int(blockDim.x / kWarp), lane = lane_index();
-  int64_t tile = part;
 
   __device__ Subtree(const Pass<Real>& pass, Band band)
       : p(pass),
@@ -43,8 +43,7 @@ class Subtree {
         size(1 << band.depth),
         index(int(blockIdx.x & ((1u << top) - 1))),
         tree(int((blockIdx.x >> top) % unsigned(p.trees))),
-        part(int((blockIdx.x >> top) / unsigned(p.trees))),
-        parts(int((gridDim.x >> top) / unsigned(p.trees))) {}
+        tile((blockIdx.x >> top) / unsigned(p.trees)) {}
 
   __device__ int64_t row() const { return tile * kTile + lane; }
 

@@ -66,14 +66,8 @@ def info() -> None:
         release = version("treeattn")
     except PackageNotFoundError:
         release = "not installed; running from its source"
-    if not ops.cuda_built():
-        usable = "no: this build has no CUDA kernels; install again with nvcc on the PATH"
-    elif torch.version.cuda is None:
-        usable = "no: this torch is built for the CPU only"
-    elif not torch.cuda.is_available():
-        usable = "no: torch finds no GPU or no driver"
-    else:
-        usable = f"yes: {torch.cuda.get_device_name()}"
+    missing = ops.missing_for_cuda()
+    usable = f"no: {missing}" if missing else f"yes: {torch.cuda.get_device_name()}"
     facts = {
         "version": release,
         "torch": torch.__version__,
