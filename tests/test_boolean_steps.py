@@ -50,8 +50,13 @@ tables = st.builds(
 
 @given(tables, st.integers(0, 5))
 def test_growing_from_any_tree_leaves_no_bit_wrong(table, depth):
-    draft = start(*table, depth=depth)
-    assert wrong(draft.grow()) == wrong(draft.grow_apart(10_000)) == 0
+    assert {wrong(draft) for draft in start(*table, depth=depth).grow_both_ways()} == {0}
+
+
+def test_unrelated_outputs_can_have_a_tree_each():
+    x = all_rows(6)
+    together, apart = start(x, x).grow_both_ways()
+    assert (together.n_leaves, apart.n_leaves, wrong(apart)) == (64, 12, 0)
 
 
 @given(tables, st.sampled_from([EXACT, 0.125, 0.5]))

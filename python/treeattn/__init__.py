@@ -16,6 +16,7 @@ _HOMES = {
     "harden": "treeattn.networks",
     "Model": "treeattn.model",
     "get_include": "treeattn.model",
+    "fit_function": "treeattn.boolean.fit",
     "read_function": "treeattn.data.function_files",
 }
 

@@ -30,11 +30,8 @@ class Budget:
         over = self._barely_over(draft)
         options = [self._trim(over), self._trim(over.rebuild(steps))]
         options += [option.at(draft.price).polish() for option in options]
-        function = draft.function
-        return max(
-            (option for option in options if self.holds(option.forest)),
-            key=lambda option: function.accuracy(Model(option.forest).predict(function.inputs)),
-        )
+        options = [option for option in options if self.holds(option.forest)]
+        return max(options, key=lambda option: option.stage("budget").accuracy)
 
     def _barely_over(self, draft: Draft) -> Draft:
         """The draft pruned at the highest price that still leaves it too large."""

@@ -8,10 +8,12 @@ import numpy as np
 
 from treeattn import _boolean
 from treeattn.boolean.features import Features
+from treeattn.boolean.report import Stage
 from treeattn.data.function import BooleanFunction
 from treeattn.model import Forest, Task, Tree
 
 SLOTS = 8
+CERTAIN = 20.0  # the logit of a leaf
 EXACT = 2.0**-24  # a price at which no saving in size is worth one wrong bit
 
 
@@ -50,6 +52,13 @@ class Draft:
         """From one tree for all the outputs, whose conditions are the features."""
         return cls(function, features, (), price, random)._with([(tree, slice(None))])
 
+    @classmethod
+    def constant(cls, function: BooleanFunction, random: np.random.Generator) -> "Draft":
+        """One leaf: the smallest model there is."""
+        slots = np.zeros((0, 1), np.int32)
+        leaf = Tree(slots.reshape(0, 2), slots, slots > 0, slots > 0, np.zeros((1, 1), np.int32))
+        return cls.start(function, Features.of_inputs(function.shape[0]), leaf, EXACT, random)
+
     def on(self, function: BooleanFunction) -> "Draft":
         """The same trees, judged by other rows."""
         return replace(self, function=function)._with([(p.tree, p.outputs) for p in self.parts])
@@ -57,15 +66,18 @@ class Draft:
     def at(self, price: float) -> "Draft":
         return replace(self, price=price)
 
-    def grow_apart(self, max_leaves: int) -> "Draft | None":
-        """Grows the tree anew for each output alone, unless that takes over `max_leaves`."""
+    def grow_both_ways(self) -> list["Draft"]:
+        """The tree grown for all the outputs, and, where that can compete, for each alone."""
+        together = self.grow()
         parts: list[Part] = []
-        for j in range(self.function.shape[1]):
-            parts += self._with([(self.parts[0].tree, slice(j, j + 1))]).polish().grow().parts
-            max_leaves -= len(parts[-1].tree.leaves)
-            if max_leaves < 0:
-                return None
-        return replace(self, parts=tuple(parts))
+        n_outputs, room = self.function.shape[1], 2 * together.n_leaves
+        while n_outputs > 1 and room >= n_outputs - len(parts):
+            if len(parts) == n_outputs:
+                return [together, replace(self, parts=tuple(parts))]
+            own = slice(len(parts), len(parts) + 1)
+            parts += self._with([(self.parts[0].tree, own)]).polish().grow().parts
+            room -= len(parts[-1].tree.leaves)
+        return [together]
 
     def prune(self) -> "Draft":
         return self._step(lambda part: part.rows.prune(part.tree, *self._settings()))
@@ -87,6 +99,14 @@ class Draft:
         """Keeps that share of each tree's nodes, whatever the price."""
         return self._step(lambda p: p.rows.trim(p.tree, int(share * len(p.tree.children))))
 
+    def stage(self, name: str) -> Stage:
+        return Stage.of(name, self.forest, self.function)
+
+    @property
+    def method(self) -> str:
+        trees = "one tree" if len(self.parts) == 1 else "a tree for each output"
+        return f"{trees} on {self.features.name}"
+
     @property
     def n_leaves(self) -> int:
         return sum(len(part.tree.leaves) for part in self.parts)
@@ -101,7 +121,7 @@ class Draft:
             self.features.conditions,
             tuple(part.tree for part in self.parts),
             bias=np.full(n_outputs, -1, np.int32),
-            unit=np.full(n_outputs, 20, np.float32),
+            unit=np.full(n_outputs, CERTAIN, np.float32),
             origin=np.zeros(n_outputs),
             projection=self.features.projection,
         )

@@ -1,13 +1,15 @@
 """What the slots of a tree may read: all the inputs, the most telling ones, or sums of them too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.data.function import Bits, BooleanFunction
-from treeattn.model import Conditions, Kind, Projection, project
+from treeattn.hard_trees import above
+from treeattn.model import Conditions, Projection, project
 
+_WEIGHT_LEVELS = 15  # on either side of zero
 _CLIMBS = 3
 _CLIMB_ROWS = 2**14
 _CLIMB_INPUTS = 256  # that a sweep tries in each place
@@ -31,8 +33,32 @@ class Features:
 
     @property
     def conditions(self) -> Conditions:
-        kind = np.full(len(self.feature), Kind.ABOVE, np.uint8)
-        return Conditions(self.feature, kind, self.value, np.zeros(len(kind), bool))
+        return above(self.feature, self.value)
+
+    def with_sums(self, weights: NDArray, cuts: NDArray) -> "Features":
+        """Adds `weights[p] @ signs > cuts[p, c]`, where `signs` are these inputs as 1 and -1."""
+        scale = _WEIGHT_LEVELS / np.abs(weights).max(axis=1, keepdims=True)
+        whole = np.round(weights * scale).astype(np.int8)
+        values = np.floor((cuts * scale + whole.sum(axis=1, keepdims=True)) / 2)
+        reach = _WEIGHT_LEVELS * len(self.feature)
+        per_input, per_sum = np.zeros(len(self.feature), np.int8), np.zeros(len(whole), np.uint8)
+        projection = Projection(
+            columns=self.feature,
+            exponent=per_input,
+            offset=per_input.astype(np.int32),
+            fill=per_input,
+            weights=whole,
+            bias=per_sum.astype(np.int32),
+            shift=per_sum,
+        )
+        sums = self.n_inputs + np.arange(len(whole), dtype=np.int32).repeat(cuts.shape[1])
+        return replace(
+            self,
+            name=f"{self.name} and sums of them",
+            feature=np.append(self.feature, sums),
+            value=np.append(self.value, values.clip(-reach, reach)).astype(np.float32),
+            projection=projection,
+        )
 
     def read(self, inputs: Bits) -> Bits:
         if self.projection is None:

@@ -1,0 +1,19 @@
+"""What every step of one fit shares."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from treeattn.boolean.budget import Budget
+
+
+@dataclass(frozen=True)
+class Job:
+    budget: Budget
+    effort: float  # multiplies the work of each search
+    random: np.random.Generator
+    bar: tqdm
+
+    def announce(self, step: str) -> None:
+        self.bar.set_description_str(step)
