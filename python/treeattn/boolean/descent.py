@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from treeattn.boolean.features import Features
 from treeattn.boolean.job import Job
@@ -19,11 +18,13 @@ from treeattn.layer import TreeAttention
 from treeattn.model import Forest
 from treeattn.thresholds import Thresholds
 from treeattn.training.history import History
-from treeattn.training.loop import fit
+from treeattn.training.loop import shuffled, train
+from treeattn.training.recipe import Recipe
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_STEPS = 800
+_SHORT, _LONG = 400, 800  # steps, with and without discrete steps to follow
+_BATCH = 256
 _DEPTH = 6
 _FORESTS = ((40, 4), (20, 4), (20, 3), (10, 3), (5, 3))  # trees and depth, largest first
 _LEAF_LEVELS = 7  # on either side of zero
@@ -34,8 +35,8 @@ def descend_tree(function: BooleanFunction, features: Features, job: Job) -> Res
     """One hardened tree, whose condition i is feature i."""
     job.announce(f"gradient descent on {features.name}")
     width, n_outputs = len(features.feature), function.shape[1]
-    layer = _seeded(lambda: TreeAttention(width, n_outputs, depth=min(width + 2, _DEPTH)), job)
-    history = _train(layer, features.read(function.inputs), function, job)
+    layer = _seeded(job, TreeAttention, width, n_outputs, depth=min(width + 2, _DEPTH))
+    history = _train(nn.Identity(), layer, features.read(function.inputs), function, _SHORT, job)
     return _result(_harden(layer, features), "one tree", function, history)
 
 
@@ -43,11 +44,11 @@ def descend_forest(function: BooleanFunction, job: Job) -> Result | None:
     """The largest forest that the budget holds, if it holds any."""
     features = Features.of_inputs(function.shape[0])
     for trees, depth in _FORESTS:
-        layer = _seeded(partial(TreeAttention, *function.shape, trees=trees, depth=depth), job)
+        layer = _seeded(job, TreeAttention, *function.shape, trees=trees, depth=depth)
         if not job.budget.holds(_coarsen(_harden(layer, features))):
             continue
         job.announce(f"gradient descent on {trees} trees")
-        history = _train(layer, function.inputs, function, job)
+        history = _train(nn.Identity(), layer, function.inputs, function, _LONG, job)
         forest = _coarsen(_harden(layer, features))
         if job.budget.holds(forest):
             return _result(forest, f"{trees} trees of depth {depth}", function, history)
@@ -57,30 +58,42 @@ def descend_forest(function: BooleanFunction, job: Job) -> Result | None:
 def learn_sums(function: BooleanFunction, inputs: Features, job: Job) -> Features:
     """Adds thresholds on weighted sums of `inputs`, learned through the trees that read them."""
     job.announce("gradient descent on sums of inputs")
-
-    def build() -> nn.Sequential:
-        trees = TreeAttention(_SUMS * _CUTS, function.shape[1], depth=3, trees=4, slots=2)
-        return nn.Sequential(nn.Linear(len(inputs.feature), _SUMS), Thresholds(_SUMS, _CUTS), trees)
-
-    network = _seeded(build, job)
-    _train(network, inputs.read(function.inputs).astype(np.float32) * 2 - 1, function, job)
-    linear, thresholds, _ = network
+    signs = inputs.read(function.inputs).astype(np.float32) * 2 - 1
+    linear, thresholds = _seeded(job, nn.Linear, signs.shape[1], _SUMS), Thresholds(_SUMS, _CUTS)
+    thresholds.calibrate(linear(torch.from_numpy(signs[:: 1 + len(signs) // 4096])))
+    shape = {"depth": 3, "trees": 4, "slots": 2}
+    layer = _seeded(job, TreeAttention, thresholds.out_features, function.shape[1], **shape)
+    _train(nn.Sequential(linear, thresholds), layer, signs, function, _LONG, job)
     weights, bias = to_numpy(linear.weight), to_numpy(linear.bias)
     return inputs.with_sums(weights, to_numpy(thresholds.values()) - bias[:, None])
 
 
-def _seeded(build: Callable[[], Module], job: Job) -> Module:
+def _seeded(job: Job, kind: Callable[..., Module], *sizes: int, **options: int) -> Module:
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(job.random.integers(2**31)))
-        return build()
+        torch.default_generator.manual_seed(job.seed())
+        return kind(*sizes, **options)
 
 
-def _train(module: nn.Module, x: np.ndarray, function: BooleanFunction, job: Job) -> History:
+def _train(
+    front: nn.Module,
+    layer: TreeAttention,
+    inputs: np.ndarray,
+    function: BooleanFunction,
+    steps: int,
+    job: Job,
+) -> History:
     rows = function.care.any(axis=1)
-    y = np.where(function.care, function.outputs, np.float32("nan"))
-    steps, seed = math.ceil(job.effort * _STEPS), int(job.random.integers(2**31))
-    x_rows, y_rows = torch.from_numpy(x[rows]), torch.from_numpy(y[rows])
-    return fit(module, x_rows, y_rows, steps=steps, seed=seed, progress=False)
+    targets = np.where(function.care, function.outputs, np.float32("nan"))
+    x, y = torch.from_numpy(inputs[rows]), torch.from_numpy(targets[rows])
+    batches = shuffled(len(x), _BATCH, torch.Generator().manual_seed(job.seed()))
+    recipe, history = Recipe(nn.Sequential(front, layer)), History()
+
+    def loss_of(batch: Tensor) -> Tensor:
+        return layer.loss(front(x[batch]), y[batch])
+
+    with torch.enable_grad():
+        train(loss_of, batches, recipe, math.ceil(job.effort * steps), history)
+    return history
 
 
 def _harden(layer: TreeAttention, features: Features) -> Forest:

@@ -17,3 +17,6 @@ class Job:
 
     def announce(self, step: str) -> None:
         self.bar.set_description_str(step)
+
+    def seed(self) -> int:
+        return int(self.random.integers(2**31))
