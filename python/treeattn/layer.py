@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from treeattn import functional, logic, losses
 from treeattn.functional import Input
-from treeattn.hard_trees import TASKS, above, hard_forest
+from treeattn.hard_trees import TASKS, above, hard_forest, to_numpy
 from treeattn.model import Conditions, Forest, Model, Projection
 
 LIMITS = {"depth": 20, "slots": 16}
@@ -34,6 +34,8 @@ class TreeAttention(nn.Module):
     """
 
     progress: Tensor
+    origin: Tensor  # [2, out_features], whose rows add, so that float32 can hold 1e9 + 0.5
+    unit: Tensor  # [out_features]; a layer of values gives `origin + unit * sum of leaves`
 
     def __init__(
         self,
@@ -72,6 +74,9 @@ class TreeAttention(nn.Module):
         self.negate = nn.Parameter(self.progress.new_empty(nodes))
         self.boundary = nn.Parameter(self.progress.new_empty(nodes))
         self.leaves = nn.Parameter(self.progress.new_empty(count))
+        if leaves == "values":
+            self.register_buffer("origin", self.progress.new_empty((2, out_features)))
+            self.register_buffer("unit", self.progress.new_empty(out_features))
         self.reset_parameters()
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
@@ -79,14 +84,30 @@ class TreeAttention(nn.Module):
         for parameter, deviation in deviations.items():
             nn.init.normal_(parameter, std=deviation, generator=generator)
         self.progress.zero_()
+        if self.leaf_kind == "values":
+            self.origin.zero_()
+            self.unit.fill_(1)
+
+    @torch.no_grad()
+    def scale_to(self, target: Tensor) -> None:
+        """Makes the leaves of a layer of values count in deviations from the targets' mean."""
+        if self.leaf_kind != "values":
+            raise ValueError(f"only a layer of values has a scale, not one of {self.leaf_kind}")
+        target = target.cpu().double().reshape(-1, self.out_features)
+        deviation, mean = torch.std_mean(target, 0, correction=0)
+        rounded = mean.to(self.origin.dtype)
+        self.origin.copy_(torch.stack([rounded, mean - rounded]))
+        self.unit.copy_(deviation.where(deviation > 0, 1))
 
     def forward(self, x: Input) -> Tensor:
         read = self._reader(x)
         if self.leaf_kind == "values":
-            if not (self.training and self.noisy):
-                return read(self.leaves, mean=True, join=True)[0]
-            mean, variance, _ = losses.moments(read, self.leaves)
-            return mean + self.progress * (variance + 1e-8).sqrt() * torch.randn_like(mean)
+            if self.training and self.noisy:
+                mean, variance, _ = losses.moments(read, self.leaves)
+                out = mean + self.progress * (variance + 1e-8).sqrt() * torch.randn_like(mean)
+            else:
+                out = read(self.leaves, mean=True, join=True)[0]
+            return torch.addcmul(self.origin[1], self.unit, out) + self.origin[0]
         if self.leaf_kind == "classes":
             out = read(self.leaves.log_softmax(-1), join=True)[0]
             return out if self.trees == 1 else out.log_softmax(-1)
@@ -129,7 +150,12 @@ class TreeAttention(nn.Module):
         if self.leaf_kind == "classes" and self.out_features == 1:
             raise ValueError("a layer of classes needs at least two of them to be hardened")
         parameters = (self.selection(), self.negate, self.boundary, self.leaves)
-        return hard_forest(TASKS[self.leaf_kind], parameters, n_columns, conditions, projection)
+        forest = hard_forest(TASKS[self.leaf_kind], parameters, n_columns, conditions, projection)
+        if self.leaf_kind != "values":
+            return forest
+        origin, unit = to_numpy(self.origin).sum(0), to_numpy(self.unit)
+        step = (unit * forest.unit).astype(np.float32).clip(min=np.finfo(np.float32).tiny)
+        return replace(forest, origin=origin + unit * forest.origin, unit=step)
 
     def extra_repr(self) -> str:
         return (
@@ -155,6 +181,8 @@ class TreeAttention(nn.Module):
             raise ValueError(
                 f"target must have the shape {list(shape)}, but has {list(target.shape)}"
             )
+        if self.leaf_kind == "values":
+            target = (target - self.origin[0] - self.origin[1]) / self.unit
         return target.to(self.leaves.dtype)
 
 
