@@ -1,47 +1,238 @@
-"""The training loop."""
+"""`treeattn.fit`: the whole recipe, for any network with tree layers."""
+
+import copy
+import math
+import os
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+from numbers import Integral
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from treeattn import ops
 from treeattn.layer import TreeAttention
-from treeattn.thresholds import Thresholds
+from treeattn.networks import anneal, calibrate
+from treeattn.training import checkpoint as checkpoints
+from treeattn.training.feeds import Batch, Feed, feed
 from treeattn.training.history import History
-from treeattn.training.loop import progress_bar, shuffled, train
+from treeattn.training.loop import progress_bar, train
 from treeattn.training.recipe import Recipe
+from treeattn.training.seeds import derive, private_random_state, reseed
+from treeattn.training.team import Team, launched_together, own_device
+from treeattn.training.validation import hard_score, metric
+from treeattn.with_loss import Loss, WithLoss
+
+PAUSES = 10  # for validation and checkpoints, unless `every` is given
 
 
 def fit(
     module: nn.Module,
-    x: Tensor,
-    y: Tensor,
+    x: Any,
+    y: Any = None,
     *,
-    steps: int = 2000,
+    sample_weight: Any = None,
+    valid: Any = None,
+    loss: Loss | None = None,
+    steps: int | None = None,
     batch_size: int = 256,
-    sample_weight: Tensor | None = None,
+    every: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    distributed: bool | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> History:
-    """Trains a TreeAttention, or a Sequential that ends in one, so that it hardens well."""
-    *front, head = module if isinstance(module, nn.Sequential) else [module]
-    if not isinstance(head, TreeAttention):
-        raise ValueError("module must be a TreeAttention, or a Sequential that ends in one")
-    x, y = torch.as_tensor(x), torch.as_tensor(y)
-    _calibrate(front, x[:4096])
-    body, recipe, history = nn.Sequential(*front), Recipe(module), History()
-    batches = shuffled(len(x), batch_size, torch.Generator().manual_seed(seed))
+    """Trains `module` in place so that it hardens well, and leaves it in evaluation mode.
 
-    def loss_of(rows: Tensor) -> Tensor:
-        weight = None if sample_weight is None else sample_weight[rows]
-        return head.loss(body(x[rows]), y[rows], weight)
+    Args:
+        module: a TreeAttention, a network whose output comes from one, or with `loss` any network.
+        x, y: tensors or arrays. Or x is a DataLoader of `(x, y)` or `(x, y, weight)`.
+        sample_weight: one number for each row; only their ratios matter.
+        valid: `(x, y)`, `(x, y, weight)` or a DataLoader. The hardened network is scored on it,
+            and the module ends in the state that scored best.
+        loss: `loss(output, target)`, in place of the last layer's own. With weights it must give
+            each row's loss.
+        steps: by default from 400 to 20,000, growing with the rows, and at least two passes.
+        batch_size: the most rows of a tensor that one process takes in a step.
+        every: the steps between validations and checkpoints; by default a tenth of the run.
+        checkpoint: a file for the run's state. If it exists, the run goes on from it.
+        device: where to move the module and the batches; by default where the module is.
+        distributed: whether all processes train together; by default, whether there is a process
+            group or torchrun started this process.
+        seed: decides the batches, noise and dropout. The global random state is left alone.
+        progress: whether to show a bar on standard error.
+    """
+    _check_counts(steps=steps, batch_size=batch_size, every=every, seed=seed)
+    device, dtype = _placement(module, device)
+    team = Team(launched_together() if distributed is None else distributed, device)
+    with private_random_state(device), torch.enable_grad():
+        settings = (int(batch_size), device, dtype, int(seed), team)
+        data = feed(x, y, sample_weight, *settings)
+        held_out = None if valid is None else feed(*_unpack_valid(valid), *settings)
+        steps = team.leaders(int(steps or _default_steps(data)))
+        every = int(every or math.ceil(steps / PAUSES))
+        run = Run(module.to(device).train(), loss, data, held_out, steps, every)
+        if checkpoint is not None:
+            run.resume(Path(checkpoint))
+        run.finish(progress)
+    module.eval()
+    return run.history
 
-    with progress_bar(steps, progress) as bar:
-        train(loss_of, batches, recipe, steps, history, bar=bar)
-    return history
+
+class Run:
+    """One fit: the module, its data and how far it has come."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Loss | None,
+        data: Feed,
+        valid: Feed | None,
+        steps: int,
+        every: int,
+    ) -> None:
+        self.module, self.data, self.valid, self.team = module, data, valid, data.team
+        self.steps, self.every = steps, every
+        self.objective = WithLoss(module, loss)
+        self.noise_seed = derive(data.seed, self.team.rank)
+        reseed(self.noise_seed, data.device)
+        self.judge: TreeAttention | Loss = self._checked_head() if loss is None else loss
+        self._prepare_module()
+        self.recipe = Recipe(module)
+        self.history = History(metric=metric(self.judge))
+        self.best: dict[str, Tensor] | None = None
+        self.path: Path | None = None
+
+    def resume(self, path: Path) -> None:
+        """Goes on from the checkpoint if there is one, and keeps it up to date from now on."""
+        self.path, self.settings = path, self._settings()
+        saved = self.team.leaders(
+            checkpoints.load(path, self.settings) if self.team.leads else None
+        )
+        if saved is None:
+            self._save()  # so that a bad path fails before any time is spent
+            return
+        self.module.load_state_dict(saved["module"])
+        self.recipe.optimizer.load_state_dict(saved["optimizer"])
+        self.history, self.best = History(**saved["history"]), saved["best"]
+
+    def finish(self, progress: bool) -> None:
+        start = len(self.history.loss)
+        seeds = count(self.noise_seed + start + 1)
+
+        def loss_of(batch: Batch) -> Tensor:
+            reseed(next(seeds), self.data.device)
+            return self.objective(*self._for_loss(batch))
+
+        with progress_bar(self.steps, progress and self.team.leads, done=start) as bar:
+            train(
+                loss_of,
+                self.data.training(start),
+                self.recipe,
+                self.steps,
+                self.history,
+                start=start,
+                bar=bar,
+                every=self.every,
+                callback=self._pause,
+                combine=partial(self.team.combine, self.module) if self.team.size > 1 else None,
+            )
+        if self.best is not None:
+            self.module.load_state_dict(self.best)
+
+    def _checked_head(self) -> TreeAttention:
+        head = self.objective.head(self.data.sample.map(lambda tensor: tensor[:2]).x)
+        for rows in filter(None, (self.data, self.valid)):
+            rows.expect(head)
+        return head
+
+    def _prepare_module(self) -> None:
+        """Fits what is untrained to the data's scale, and tries the data before time is spent."""
+        calibrate(self.module, self.data.sample.x)
+        with torch.no_grad():
+            self.module.eval()
+            for rows in filter(None, (self.data, self.valid)):
+                self.objective(*self._for_loss(rows.sample.map(lambda tensor: tensor[:2])))
+            self.module.train()
+        head = self.judge
+        if isinstance(head, TreeAttention) and head.leaf_kind == "values" and head.progress == 0:
+            head.scale_to(self.data.targets)
+        anneal(self.module, 0)
+        self.team.follow([*self.module.parameters(), *self.module.buffers()])
+
+    def _for_loss(self, batch: Batch) -> Batch:
+        """A layer's own loss takes float64 targets, which keep their digits; torch's may not."""
+        if self.objective.loss is None or not batch.y.is_floating_point():
+            return batch
+        return batch._replace(y=batch.y.to(self.data.dtype))
+
+    def _pause(self, done: int) -> None:
+        if self.valid is not None:
+            batches = map(self._for_loss, self.valid.once())
+            score = hard_score(self.module, self.judge, batches, self.team)
+            if self.history.validated(done, score):
+                self.best = copy.deepcopy(self.module.state_dict())
+        self._save()
+
+    def _save(self) -> None:
+        if self.path is not None and self.team.leads:
+            state = {
+                "module": self.module.state_dict(),
+                "optimizer": self.recipe.optimizer.state_dict(),
+                "history": asdict(self.history),
+                "best": self.best,
+            }
+            checkpoints.save(self.path, self.settings, state)
+
+    def _settings(self) -> dict[str, Any]:
+        """What must stay the same for a resumed run to be the same run."""
+        parameters = self.module.named_parameters()
+        return {
+            "module": [(name, list(p.shape), str(p.dtype)) for name, p in parameters],
+            "loss": self.history.metric,
+            "data": self.data.identity(),
+            "valid": self.valid and (self.valid.identity(), self.every),
+            "steps": self.steps,
+            "batch_size": self.data.per_pass,
+            "seed": self.data.seed,
+            "processes": self.team.size,
+        }
 
 
-@torch.no_grad()
-def _calibrate(front: list[nn.Module], x: Tensor) -> None:
-    for part in front:
-        if isinstance(part, Thresholds) and not part.calibrated:
-            part.calibrate(x)
-        x = part(x)
+def _default_steps(data: Feed) -> int:
+    if data.per_pass is None:
+        raise ValueError("the DataLoader has no length, so steps must be given")
+    steps = round(30 * math.sqrt(data.per_pass * data.rows_per_batch))
+    return max(400, min(steps, 20_000), 2 * data.per_pass)
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        least, optional = int(name != "seed"), name in ("steps", "every")
+        if not ((value is None and optional) or (isinstance(value, Integral) and value >= least)):
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _placement(module: nn.Module, device: Any) -> tuple[torch.device, torch.dtype]:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, but is a {type(module).__name__}")
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        raise ValueError(
+            "fit shares the work itself: pass the module without DistributedDataParallel"
+        )
+    first = next((p for p in module.parameters() if p.requires_grad), None)
+    if first is None:
+        raise ValueError("module has no parameters to train")
+    return own_device(ops.require_device(first.device if device is None else device)), first.dtype
+
+
+def _unpack_valid(valid: Any) -> tuple[Any, ...]:
+    """`(x, y, weight)`, where x alone stands for a DataLoader or a list of batches."""
+    if hasattr(valid, "__array__") or (isinstance(valid, tuple) and len(valid) not in (2, 3)):
+        raise ValueError("valid must be (x, y), (x, y, weight) or a DataLoader")
+    pair = isinstance(valid, list) and len(valid) in (2, 3) and hasattr(valid[1], "__array__")
+    return (*valid, None)[:3] if pair or isinstance(valid, tuple) else (valid, None, None)

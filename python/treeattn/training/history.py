@@ -12,7 +12,18 @@ class History:
     loss: list[float] = field(default_factory=list)  # the training loss of each step
     valid_steps: list[int] = field(default_factory=list)
     valid_scores: list[float] = field(default_factory=list)  # the hard model's, at `valid_steps`
-    metric: str = "accuracy"  # or "R2"
+    metric: str = "accuracy"  # or "R2", or "loss", where lower is better
+    best_step: int | None = None  # the last of `valid_steps` with the best score
+
+    def validated(self, step: int, score: float) -> bool:
+        """Records a score, and says whether it is as good as any before it."""
+        sign = -1 if self.metric == "loss" else 1
+        best = not any(sign * other > sign * score for other in self.valid_scores)
+        self.valid_steps.append(step)
+        self.valid_scores.append(score)
+        if best:
+            self.best_step = step
+        return best
 
     def plot(self) -> "Figure":
         """Draws the loss and, where there was validation, the hard model's score below it."""

@@ -28,12 +28,14 @@ def train(
     bar: tqdm | None = None,
     every: int = 0,
     callback: Callable[[int], bool | None] | None = None,
+    combine: Callable[[Tensor], Tensor] | None = None,
 ) -> int:
     """Takes the steps from `start` to `stop` of a run of `steps`, and returns the step reached.
 
     Each step takes one batch, and adds its loss to `history` and one to `bar`. `callback` gets the
     number of steps done, at each multiple of `every` and at `stop`; if it returns true, the run
-    ends there. A loss that is not finite raises FloatingPointError.
+    ends there. `combine` may change the gradients before they are used; it takes the step's loss
+    and returns the one to record. A loss that is not finite raises FloatingPointError.
     """
     stop = steps if stop is None else stop
     history = History() if history is None else history
@@ -44,6 +46,8 @@ def train(
         optimizer.zero_grad()
         loss = loss_of(next(batches))
         loss.backward()
+        if combine is not None:
+            loss = combine(loss)
         optimizer.step()
         recipe.move_to(done / steps)
         losses.append(loss.detach())
