@@ -31,6 +31,7 @@ class Budget:
         options = [self._trim(over), self._trim(over.rebuild(steps))]
         options += [option.at(draft.price).polish() for option in options]
         options = [option for option in options if self.holds(option.forest)]
+        options.append(Draft.constant(draft.function, draft.random))
         return max(options, key=lambda option: option.stage("budget").accuracy)
 
     def _barely_over(self, draft: Draft) -> Draft:

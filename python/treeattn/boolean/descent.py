@@ -7,8 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from treeattn.boolean.draft import CERTAIN
 from treeattn.boolean.features import Features
 from treeattn.boolean.job import Job
 from treeattn.boolean.report import Result, Stage
@@ -23,12 +25,13 @@ from treeattn.training.recipe import Recipe
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_SHORT, _LONG = 400, 800  # steps, with and without discrete steps to follow
+_TREE_STEPS, _FOREST_STEPS, _SUM_STEPS = 400, 800, 1600
 _BATCH = 256
 _DEPTH = 6
 _FORESTS = ((40, 4), (20, 4), (20, 3), (10, 3), (5, 3))  # trees and depth, largest first
 _LEAF_LEVELS = 7  # on either side of zero
 _SUMS, _CUTS = 8, 5
+_SUM_PACE = 6  # weights that start this much smaller than usual turn that much faster
 
 
 def descend_tree(function: BooleanFunction, features: Features, job: Job) -> Result:
@@ -36,7 +39,9 @@ def descend_tree(function: BooleanFunction, features: Features, job: Job) -> Res
     job.announce(f"gradient descent on {features.name}")
     width, n_outputs = len(features.feature), function.shape[1]
     layer = _seeded(job, TreeAttention, width, n_outputs, depth=min(width + 2, _DEPTH))
-    history = _train(nn.Identity(), layer, features.read(function.inputs), function, _SHORT, job)
+    history = _train(
+        nn.Identity(), layer, features.read(function.inputs), function, _TREE_STEPS, job
+    )
     return _result(_harden(layer, features), "one tree", function, history)
 
 
@@ -48,24 +53,25 @@ def descend_forest(function: BooleanFunction, job: Job) -> Result | None:
         if not job.budget.holds(_coarsen(_harden(layer, features))):
             continue
         job.announce(f"gradient descent on {trees} trees")
-        history = _train(nn.Identity(), layer, function.inputs, function, _LONG, job)
+        history = _train(nn.Identity(), layer, function.inputs, function, _FOREST_STEPS, job)
         forest = _coarsen(_harden(layer, features))
         if job.budget.holds(forest):
             return _result(forest, f"{trees} trees of depth {depth}", function, history)
     return None
 
 
-def learn_sums(function: BooleanFunction, inputs: Features, job: Job) -> Features:
-    """Adds thresholds on weighted sums of `inputs`, learned through the trees that read them."""
+def learn_sums(function: BooleanFunction, inputs: Features, job: Job) -> tuple[NDArray, NDArray]:
+    """The weights and cuts for `Features.with_sums`, learned through trees that read the sums."""
     job.announce("gradient descent on sums of inputs")
     signs = inputs.read(function.inputs).astype(np.float32) * 2 - 1
     linear, thresholds = _seeded(job, nn.Linear, signs.shape[1], _SUMS), Thresholds(_SUMS, _CUTS)
+    with torch.no_grad():
+        linear.weight /= _SUM_PACE
     thresholds.calibrate(linear(torch.from_numpy(signs[:: 1 + len(signs) // 4096])))
     shape = {"depth": 3, "trees": 4, "slots": 2}
     layer = _seeded(job, TreeAttention, thresholds.out_features, function.shape[1], **shape)
-    _train(nn.Sequential(linear, thresholds), layer, signs, function, _LONG, job)
-    weights, bias = to_numpy(linear.weight), to_numpy(linear.bias)
-    return inputs.with_sums(weights, to_numpy(thresholds.values()) - bias[:, None])
+    _train(nn.Sequential(linear, thresholds), layer, signs, function, _SUM_STEPS, job)
+    return to_numpy(linear.weight), to_numpy(thresholds.values() - linear.bias[:, None])
 
 
 def _seeded(job: Job, kind: Callable[..., Module], *sizes: int, **options: int) -> Module:
@@ -77,7 +83,7 @@ def _seeded(job: Job, kind: Callable[..., Module], *sizes: int, **options: int) 
 def _train(
     front: nn.Module,
     layer: TreeAttention,
-    inputs: np.ndarray,
+    inputs: NDArray,
     function: BooleanFunction,
     steps: int,
     job: Job,
@@ -109,7 +115,7 @@ def _coarsen(forest: Forest) -> Forest:
         for tree, own in zip(forest.trees, scores, strict=True)
     )
     bias = np.round(forest.bias / step).astype(np.int32)
-    return replace(forest, trees=trees, bias=bias, unit=(forest.unit * step).astype(np.float32))
+    return replace(forest, trees=trees, bias=bias, unit=np.full_like(forest.unit, CERTAIN))
 
 
 def _result(forest: Forest, method: str, function: BooleanFunction, history: History) -> Result:

@@ -1,6 +1,6 @@
 """Hardened trees under the discrete steps, which csrc/boolean implements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from treeattn import _boolean
 from treeattn.boolean.features import Features
-from treeattn.boolean.report import Stage
+from treeattn.boolean.report import Result, Stage
 from treeattn.data.function import BooleanFunction
 from treeattn.model import Forest, Task, Tree
 
 SLOTS = 8
-CERTAIN = 20.0  # the logit of a leaf
+CERTAIN = 20.0  # the logit of a score of 1, until a fit calibrates it
 EXACT = 2.0**-24  # a price at which no saving in size is worth one wrong bit
 
 
@@ -102,6 +102,10 @@ class Draft:
     def stage(self, name: str) -> Stage:
         return Stage.of(name, self.forest, self.function)
 
+    def after(self, before: Result, name: str) -> Result:
+        """This draft as the last stage of `before`."""
+        return replace(before.then(self.stage(name)), forest=self.forest, method=self.method)
+
     @property
     def method(self) -> str:
         trees = "one tree" if len(self.parts) == 1 else "a tree for each output"
@@ -147,3 +151,10 @@ class Draft:
             tree = Tree(children, condition, negate, boundary, leaves, scale=2)
             parts.append(replace(part, tree=tree))
         return replace(self, parts=tuple(parts))
+
+
+def vote(drafts: Sequence[Draft]) -> Forest:
+    """The majority of drafts that have the same features."""
+    forests = [draft.forest for draft in drafts]
+    trees = tuple(tree for forest in forests for tree in forest.trees)
+    return replace(forests[0], trees=trees, bias=forests[0].bias * len(forests))

@@ -1,12 +1,10 @@
 """Learns every row of a function, in as few bytes as the search can find."""
 
-from dataclasses import replace
-
 from treeattn.boolean.descent import descend_tree
 from treeattn.boolean.draft import EXACT, Draft
 from treeattn.boolean.features import Features
 from treeattn.boolean.job import Job
-from treeattn.boolean.report import Result, Stage
+from treeattn.boolean.report import Result
 from treeattn.data.function import BooleanFunction
 from treeattn.model import nbytes
 
@@ -19,11 +17,7 @@ def learn_exactly(function: BooleanFunction, job: Job) -> Result:
     features = Features.of_inputs(function.shape[0])
     descent = descend_tree(function, features, job)
     start = Draft.start(function, features, descent.forest.trees[0], EXACT, job.random)
-    draft, stages = make_exact(start, job)
-    return replace(descent.then(*stages), forest=draft.forest, method=draft.method)
 
-
-def make_exact(start: Draft, job: Job) -> tuple[Draft, list[Stage]]:
     job.announce("growing")
     polished = start.polish()
     trial = job.effort * _TRIAL_STEPS
@@ -31,11 +25,11 @@ def make_exact(start: Draft, job: Job) -> tuple[Draft, list[Stage]]:
     (grown, best), *others = sorted(pairs, key=lambda pair: nbytes(pair[1].forest))
     job.announce("rebuilding")
     best = best.rebuild(job.effort * _FINAL_STEPS)
-    stages = [polished.stage("polish"), grown.stage("grow"), best.stage("rebuild")]
+    result = best.after(descent.then(polished.stage("polish"), grown.stage("grow")), "rebuild")
     if job.budget.holds(best.forest):
-        return best, stages
+        return result
 
     job.announce("pruning to the budget")
     drafts = [job.budget.shrink(draft, trial) for draft in (best, *(pair[1] for pair in others))]
     best = min(drafts, key=lambda draft: draft.stage("budget").rows_wrong)
-    return best, [*stages, best.stage("budget")]
+    return best.after(result, "budget")

@@ -7,11 +7,10 @@ from numpy.typing import NDArray
 
 from treeattn.data.function import Bits, BooleanFunction
 from treeattn.hard_trees import above
-from treeattn.model import Conditions, Projection, project
+from treeattn.model import Conditions, Forest, Model, Projection, project
 
-_WEIGHT_LEVELS = 15  # on either side of zero
+_SAMPLE_ROWS = 2**13
 _CLIMBS = 3
-_CLIMB_ROWS = 2**14
 _CLIMB_INPUTS = 256  # that a sweep tries in each place
 
 
@@ -35,12 +34,15 @@ class Features:
     def conditions(self) -> Conditions:
         return above(self.feature, self.value)
 
-    def with_sums(self, weights: NDArray, cuts: NDArray) -> "Features":
-        """Adds `weights[p] @ signs > cuts[p, c]`, where `signs` are these inputs as 1 and -1."""
-        scale = _WEIGHT_LEVELS / np.abs(weights).max(axis=1, keepdims=True)
+    def with_sums(self, weights: NDArray, cuts: NDArray, levels: int) -> "Features":
+        """Adds `weights[p] @ signs > cuts[p, c]`, where `signs` are these inputs as 1 and -1.
+
+        The weights are rounded to `levels` on either side of zero.
+        """
+        scale = levels / np.abs(weights).max(axis=1, keepdims=True)
         whole = np.round(weights * scale).astype(np.int8)
         values = np.floor((cuts * scale + whole.sum(axis=1, keepdims=True)) / 2)
-        reach = _WEIGHT_LEVELS * len(self.feature)
+        reach = levels * len(self.feature)
         per_input, per_sum = np.zeros(len(self.feature), np.int8), np.zeros(len(whole), np.uint8)
         projection = Projection(
             columns=self.feature,
@@ -67,12 +69,24 @@ class Features:
         return np.hstack([rows, project(self.projection, rows)])[:, self.feature] > self.value
 
 
+def influence(forest: Forest, function: BooleanFunction) -> NDArray[np.float64]:
+    """For each input, the share of the predicted bits that change when it is flipped."""
+    model, shares = Model(forest), np.zeros(function.shape[0])
+    rows = function.inputs[:: 1 + len(function) // _SAMPLE_ROWS].astype(np.float32)
+    predicted = model.predict(rows)
+    for i in np.unique(model.forest.conditions.feature):
+        rows[:, i] = 1 - rows[:, i]
+        shares[i] = (model.predict(rows) != predicted).mean()
+        rows[:, i] = 1 - rows[:, i]
+    return shares
+
+
 def telling_inputs(function: BooleanFunction, count: int, random: np.random.Generator) -> Features:
     """Searches for `count` inputs such that rows which agree on them agree on the outputs too.
 
     That judges inputs together, so it finds those that say nothing alone, as in a parity.
     """
-    sample = function.take(random.permutation(len(function))[:_CLIMB_ROWS])
+    sample = function.take(random.permutation(len(function))[:_SAMPLE_ROWS])
     mean = (sample.outputs & sample.care).sum(0) / np.maximum(sample.care.sum(0), 1)
     # Under random signs, the product of two rows' sums is on average their inner product.
     target = ((sample.outputs - mean) * sample.care) @ random.choice([-1.0, 1.0], len(mean))

@@ -1,17 +1,19 @@
 """`fit_function`: from a Boolean function to a hardened model."""
 
+from dataclasses import replace
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
 from treeattn.boolean.budget import Budget
-from treeattn.boolean.draft import Draft
+from treeattn.boolean.draft import CERTAIN, Draft
 from treeattn.boolean.exact import learn_exactly
 from treeattn.boolean.job import Job
-from treeattn.boolean.report import FunctionFit, Result
+from treeattn.boolean.report import FunctionFit
 from treeattn.boolean.sampled import choose
 from treeattn.data.function import BooleanFunction
-from treeattn.model import Column, Model, Schema, nbytes
+from treeattn.model import Column, Forest, Model, Schema, nbytes
 
 Function = BooleanFunction | tuple[ArrayLike, ArrayLike]
 
@@ -39,7 +41,7 @@ def fit_function(
         valid: rows that choose the kind of model and are never learned from. Without them, a
             fifth of the samples does that, and the chosen model then learns from all of them.
         exact: whether to learn every row. The default is to do so when the function is given in
-            full, or has too few rows to hold any out.
+            full or by cubes, or has too few rows to hold any out.
         effort: multiplies the work of every search.
         seed: the same seed gives the same model.
         progress: whether to name each step on standard error.
@@ -49,33 +51,41 @@ def fit_function(
         valid = _as_function(valid, "valid")
         function.check_matches(valid, "valid")
     budget = Budget(max_bytes, max_gates)
-    _check_settings(function, budget, effort)
-    can_validate = valid is not None or len(function) >= _MIN_ROWS_TO_HOLD_OUT
+    _check_settings(function, budget, effort, seed)
+    known = int(function.care.any(axis=1).sum())
+    can_validate = valid is not None or known >= _MIN_ROWS_TO_HOLD_OUT
     if exact is None:
-        exact = function.complete or not can_validate
+        exact = function.specified or function.complete or not can_validate
     if not exact and not can_validate:
-        raise ValueError(f"{len(function)} rows are too few to hold any out; give `valid` rows")
+        raise ValueError(f"{known} rows are too few to hold any out; give `valid` rows")
 
+    validation = None if valid is None else "the given validation rows"
     with tqdm(disable=not progress, leave=False, bar_format="{elapsed} {desc}") as bar:
         job = Job(budget, effort, np.random.default_rng(seed), bar)
-        if not exact and valid is None:
-            return _fit_with_held_out(function, job)
-        if exact or valid is None:
-            result = learn_exactly(function, job)
+        if exact:
+            result = judged = learn_exactly(function, job)
+        elif valid is not None:
+            result = judged = choose(function, valid, job).result
         else:
-            result = choose(function, valid, job).result
-    if valid is None:
-        return _report(function, result, None, None)
-    return _report(function, result, result.score(valid), "the given validation rows")
+            rest, valid = _hold_out(function, job)
+            chosen = choose(rest, valid, job)
+            job.announce("learning from all rows")
+            result, judged = chosen.refit(function), chosen.result
+            validation = f"{len(valid):,} held-out rows, before the model learned from them too"
+
+    unit = _best_unit(judged.forest, function if valid is None else valid)
+    model = _named(replace(result.forest, unit=unit), function)
+    score = None if valid is None else judged.score(valid)
+    return FunctionFit(
+        model, result.method, len(function), score, validation, result.stages, result.history
+    )
 
 
-def _fit_with_held_out(function: BooleanFunction, job: Job) -> FunctionFit:
-    count = min(len(function) // 5, _MAX_HELD_OUT)
-    held_out, rest = map(function.take, np.split(job.random.permutation(len(function)), [count]))
-    chosen = choose(rest, held_out, job)
-    job.announce("learning from all rows")
-    validation = f"{count:,} held-out rows, before the model learned from them too"
-    return _report(function, chosen.refit(function), chosen.result.score(held_out), validation)
+def _hold_out(function: BooleanFunction, job: Job) -> tuple[BooleanFunction, BooleanFunction]:
+    """The rows to learn from, and those to validate on."""
+    rows = job.random.permutation(np.flatnonzero(function.care.any(axis=1)))
+    count = min(len(rows) // 5, _MAX_HELD_OUT)
+    return function.take(rows[count:]), function.take(rows[:count])
 
 
 def _as_function(given: Function, what: str) -> BooleanFunction:
@@ -88,7 +98,9 @@ def _as_function(given: Function, what: str) -> BooleanFunction:
     return given
 
 
-def _check_settings(function: BooleanFunction, budget: Budget, effort: float) -> None:
+def _check_settings(function: BooleanFunction, budget: Budget, effort: float, seed: int) -> None:
+    if seed < 0:
+        raise ValueError(f"seed cannot be negative, but is {seed}")
     if not 0 < effort < np.inf:
         raise ValueError(f"effort must be a positive number, but is {effort}")
     if budget.max_gates is not None and budget.max_gates < 0:
@@ -100,12 +112,16 @@ def _check_settings(function: BooleanFunction, budget: Budget, effort: float) ->
         )
 
 
-def _report(
-    function: BooleanFunction, result: Result, score: float | None, validation: str | None
-) -> FunctionFit:
+def _best_unit(forest: Forest, function: BooleanFunction) -> NDArray[np.float32]:
+    """The logit of a score of 1 under which the function's bits are likeliest."""
+    scores = Model(forest).scores(function.inputs)
+    margins = np.where(function.outputs, scores, -scores)[function.care]
+    margins, counts = np.unique(margins, return_counts=True)
+    units = np.geomspace(CERTAIN, 1e-3, 400)
+    losses = np.logaddexp(0, -np.outer(units, margins)) @ counts
+    return np.full_like(forest.unit, units[losses.argmin()])
+
+
+def _named(forest: Forest, function: BooleanFunction) -> Model:
     columns = tuple(map(Column, function.input_names))
-    schema = Schema(columns, function.output_names, named=function.named, beliefs=True)
-    model = Model(result.forest, schema)
-    return FunctionFit(
-        model, result.method, len(function), score, validation, result.stages, result.history
-    )
+    return Model(forest, Schema(columns, function.output_names, named=function.named, beliefs=True))

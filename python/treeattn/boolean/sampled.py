@@ -1,14 +1,14 @@
 """Learns from samples: tries a few general kinds of model, and lets validation rows choose."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from treeattn.boolean.descent import descend_forest, descend_tree, learn_sums
-from treeattn.boolean.draft import Draft
-from treeattn.boolean.features import Features, telling_inputs
+from treeattn.boolean.draft import Draft, vote
+from treeattn.boolean.features import Features, influence, telling_inputs
 from treeattn.boolean.job import Job
 from treeattn.boolean.report import Result, Stage
 from treeattn.data.function import BooleanFunction
@@ -16,9 +16,16 @@ from treeattn.model import nbytes
 
 _PRICE = 0.3  # the wrong bits that a slot must mend, while a tree takes shape
 _OTHER_PRICES = (0.05, 1.2)  # for samples without noise, and for those with much
-_STEPS = 4e8
-_FINAL_STEPS = 2e9
-_NARROW = (12, 16)  # how many inputs to choose
+_STEPS = 1e8
+_FINAL_STEPS = 1e9
+_NARROW = (24, 16, 14, 12)  # how many of the most influential inputs to keep
+_TOO_NARROW = 1.3  # narrowing ends once it multiplies the errors by this
+_TELLING = 12
+_FEWEST_SUMMED, _MOST_SUMMED = 16, 32  # inputs
+_WEIGHT_LEVELS = (5, 63)  # for counting, and for numbers
+_VOTERS = 9
+_FIRST_SHARE = 0.3  # of the rows, which give a voter its shape before it sees the rest
+_WORTH_MANY = 0.97  # of one tree's errors, since many trees are harder to read
 _ENOUGH = 0.002  # no other kind is tried once the errors are this share of a constant's
 
 
@@ -28,58 +35,129 @@ class Candidate:
     refit: Callable[[BooleanFunction], Result]  # goes on to learn from more rows
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """A draft, and the share of the validation bits that it gets wrong."""
+
+    draft: Draft
+    result: Result
+    error: float
+
+
 def choose(train: BooleanFunction, valid: BooleanFunction, job: Job) -> Candidate:
-    """The most accurate on `valid`, and of those the smallest."""
-    usual = 2 * (train.outputs & train.care).sum(0) > train.care.sum(0)
-    enough = 1 - _ENOUGH * (1 - valid.accuracy(np.broadcast_to(usual, valid.outputs.shape)))
-    ranked: list[tuple[tuple[float, int], Candidate]] = []
-    for family in _families(train, job):
-        ranked += [((c.result.score(valid), -nbytes(c.result.forest)), c) for c in family]
-        ranked = [max(ranked, key=lambda pair: pair[0])]
-        if ranked[0][0][0] >= enough:
+    """The single tree that does best on `valid`, unless many trees do clearly better."""
+    trees = _TreeSearch(train, valid, job)
+    for attempt in (trees.narrow, trees.try_telling_inputs, trees.try_sums):
+        if not trees.settled:
+            attempt()
+    best = trees.best
+    chosen = Candidate(best.result, partial(_refit_tree, best, job))
+    to_beat = _WORTH_MANY * best.error
+    if not trees.settled:
+        for learn in (partial(_vote, best, job), partial(descend_forest, job=job)):
+            if (result := learn(train)) and (error := 1 - result.score(valid)) < to_beat:
+                chosen, to_beat = Candidate(result, partial(_learn_again, learn, result)), error
+    return chosen
+
+
+class _TreeSearch:
+    """Looks for the features on which a single tree does best."""
+
+    def __init__(self, train: BooleanFunction, valid: BooleanFunction, job: Job) -> None:
+        self.train, self.valid, self.job = train, valid, job
+        self.n_inputs = train.shape[0]
+        usual = 2 * (train.outputs & train.care).sum(0) > train.care.sum(0)
+        self.enough = _ENOUGH * (1 - valid.accuracy(np.broadcast_to(usual, valid.outputs.shape)))
+        self.trials: list[_Trial] = []
+        self._try(Features.of_inputs(self.n_inputs))
+
+    @property
+    def best(self) -> _Trial:
+        return min(self.trials, key=_rank)
+
+    @property
+    def settled(self) -> bool:
+        return self.best.error <= self.enough
+
+    def narrow(self) -> None:
+        """Deep in a tree, chance makes idle inputs look useful, so fewer inputs often do better."""
+        last = self.best
+        for count in _NARROW:
+            if count < self.n_inputs and last.error <= _TOO_NARROW * self.best.error:
+                last = self._try(self._most_influential(last, count))
+
+    def try_telling_inputs(self) -> None:
+        if self.n_inputs > _TELLING:
+            self.job.announce("choosing inputs")
+            self._try(telling_inputs(self.train, _TELLING, self.job.random))
+
+    def try_sums(self) -> None:
+        """A sum can use inputs that tell too little to be worth a slot."""
+        fewest = min(self.n_inputs, _FEWEST_SUMMED)
+        trial = min((t for t in self.trials if len(t.draft.features.feature) >= fewest), key=_rank)
+        inputs = trial.draft.features
+        if len(inputs.feature) > _MOST_SUMMED:
+            inputs = self._most_influential(trial, _MOST_SUMMED)
+        weights, cuts = learn_sums(self.train, inputs, self.job)
+        for levels in _WEIGHT_LEVELS:
+            if not self.settled:
+                self._try(inputs.with_sums(weights, cuts, levels))
+
+    def _most_influential(self, trial: _Trial, count: int) -> Features:
+        offered = trial.draft.features.feature
+        order = np.argsort(-influence(trial.result.forest, self.train)[offered], kind="stable")
+        return Features.of_inputs(self.n_inputs, np.sort(offered[order[:count]]))
+
+    def _try(self, features: Features) -> _Trial:
+        job, steps = self.job, self.job.effort * _STEPS
+        descent = descend_tree(self.train, features, job)
+        job.announce(f"growing on {features.name}")
+        tree = descent.forest.trees[0]
+        polished = Draft.start(self.train, features, tree, _PRICE, job.random).polish()
+        trials = []
+        for grown in polished.grow_both_ways():
+            before = descent.then(polished.stage("polish"), grown.stage("grow"))
+            shaped = grown.rebuild(steps)
+            for draft in (shaped, *(shaped.at(p).grow().rebuild(steps) for p in _OTHER_PRICES)):
+                fitted = job.budget.shrink(draft, steps)
+                result = fitted.after(before, "rebuild")
+                trials.append(_Trial(fitted, result, 1 - result.score(self.valid)))
+        self.trials.append(min(trials, key=_rank))
+        return self.trials[-1]
+
+
+def _rank(trial: _Trial) -> tuple[float, int]:
+    return trial.error, nbytes(trial.result.forest)
+
+
+def _refit_tree(trial: _Trial, job: Job, function: BooleanFunction) -> Result:
+    rebuilt = trial.draft.on(function).polish().grow().rebuild(job.effort * _FINAL_STEPS)
+    return job.budget.shrink(rebuilt, job.effort * _STEPS).after(trial.result, "all rows")
+
+
+def _vote(trial: _Trial, job: Job, function: BooleanFunction) -> Result | None:
+    """The trial's tree and others like it, as many as the budget holds, if that is three."""
+    job.announce("growing voters")
+    steps, first = job.effort * _STEPS, trial.draft.on(function).polish().grow()
+    blank = first.trim(0).at(min(first.price, _PRICE))
+    voters = [first.rebuild(steps)]
+    while len(voters) < _VOTERS:
+        for _ in range(2):
+            shaped = blank.on(function.take(job.random.random(len(function)) < _FIRST_SHARE))
+            voters.append(shaped.grow().rebuild(steps).on(function).polish().grow().rebuild(steps))
+        if not job.budget.holds(vote(voters)):
+            del voters[-2:]
             break
-    return ranked[0][1]
+    if len(voters) == 1:
+        return None
+    forest = vote(voters)
+    method = f"a vote of {len(forest.trees)} trees on {first.features.name}"
+    stages = (*trial.result.stages, Stage.of("vote", forest, function))
+    return Result(forest, method, stages, trial.result.history)
 
 
-def _families(train: BooleanFunction, job: Job) -> Iterator[Iterator[Candidate]]:
-    n_inputs = train.shape[0]
-    inputs = Features.of_inputs(n_inputs)
-    yield _trees(train, inputs, job)
-    for count in _NARROW:
-        if count < n_inputs:
-            job.announce(f"choosing {count} inputs")
-            inputs = telling_inputs(train, count, job.random)
-            yield _trees(train, inputs, job)
-    if inputs.feature.size < _NARROW[-1]:
-        inputs = Features.of_inputs(n_inputs)
-    yield _trees(train, learn_sums(train, inputs, job), job)
-    if forest := descend_forest(train, job):
-        yield iter([Candidate(forest, partial(_refit_forest, forest, job))])
-
-
-def _trees(train: BooleanFunction, features: Features, job: Job) -> Iterator[Candidate]:
-    descent = descend_tree(train, features, job)
-    job.announce(f"growing on {features.name}")
-    steps = job.effort * _STEPS
-    polished = Draft.start(train, features, descent.forest.trees[0], _PRICE, job.random).polish()
-    for grown in polished.grow_both_ways():
-        shaped = grown.rebuild(steps)
-        before = descent.then(polished.stage("polish"), grown.stage("grow"))
-        for draft in (shaped, *(shaped.at(price).grow().rebuild(steps) for price in _OTHER_PRICES)):
-            fitted = job.budget.shrink(draft, steps)
-            result = _finish(before, fitted, "rebuild")
-            yield Candidate(result, partial(_refit_trees, result, fitted, job))
-
-
-def _refit_trees(before: Result, draft: Draft, job: Job, function: BooleanFunction) -> Result:
-    rebuilt = draft.on(function).polish().grow().rebuild(job.effort * _FINAL_STEPS)
-    return _finish(before, job.budget.shrink(rebuilt, job.effort * _STEPS), "all rows")
-
-
-def _refit_forest(before: Result, job: Job, function: BooleanFunction) -> Result:
-    again = descend_forest(function, job)
-    return again or before.then(Stage.of("all rows", before.forest, function))
-
-
-def _finish(before: Result, draft: Draft, name: str) -> Result:
-    return replace(before.then(draft.stage(name)), forest=draft.forest, method=draft.method)
+def _learn_again(
+    learn: Callable[[BooleanFunction], Result | None], before: Result, function: BooleanFunction
+) -> Result:
+    """More rows can take a model past the budget, and then the earlier one stands."""
+    return learn(function) or before.then(Stage.of("all rows", before.forest, function))

@@ -35,7 +35,8 @@ def to_function(cubes: Cubes) -> BooleanFunction:
         bits = "".join(map(str, rows[row].astype(int)))
         raise ValueError(f"{cubes.output_names[output]} is both on and off for the inputs {bits}")
     care = ~free & (on | off) if has_off_set else ~free
-    function = BooleanFunction(rows, on & care, care, cubes.input_names, cubes.output_names)
+    names, specified = (cubes.input_names, cubes.output_names), not listed and _can_enumerate(cubes)
+    function = BooleanFunction(rows, on & care, care, *names, specified)
     return (
         function.take(np.flatnonzero(marks.any(axis=(1, 2))))
         if has_off_set and not listed

@@ -18,6 +18,7 @@ class BooleanFunction:
     care: Bits  # [R, V]; false where either value will do
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
+    specified: bool = False  # the rows are all that some cubes cover, and not a sample
 
     @classmethod
     def from_arrays(cls, x: ArrayLike, y: ArrayLike) -> "BooleanFunction":

@@ -38,6 +38,7 @@ def read_function(paths: FilePath | Iterable[FilePath]) -> BooleanFunction:
         inputs=np.concatenate([part.inputs for part in parts]),
         outputs=np.concatenate([part.outputs for part in parts]),
         care=np.concatenate([part.care for part in parts]),
+        specified=all(part.specified for part in parts),
     )
 
 
