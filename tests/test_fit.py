@@ -142,6 +142,20 @@ def test_weights_decide_between_rows_that_disagree(loader):
     assert accuracy(module, x, 3 - y) > 0.9
 
 
+def test_a_run_under_autocast_sees_its_updates():
+    module, x = nn.Linear(1, 1), torch.ones(4, 1)
+    with torch.autocast("cpu"):
+        history = fit(module, x, 5 * x, loss=mse_loss, steps=20)
+    assert history.loss[-1] < 0.99 * history.loss[0]
+
+
+def test_a_row_may_be_a_sequence():
+    (x, y), module = quadrants(200), network()
+    data = (x.view(50, 4, 3), y.view(50, 4), torch.arange(50) < 40)
+    history = fit(module, *data[:2], sample_weight=data[2], valid=data, steps=20)
+    assert max(history.valid_scores) == pytest.approx(accuracy(module, x[:160], y[:160]))
+
+
 def test_the_module_ends_in_the_state_that_validated_best():
     (x, y), module = quadrants(200), network()
     history = fit(module, x, y, valid=(x, 3 - y), steps=60, every=2)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treeattn.functional import Input, leading_shape
 from treeattn.layer import TreeAttention
 from treeattn.networks import evaluating
 
@@ -35,7 +36,7 @@ class WithLoss(nn.Module):
         if self.loss is not None:
             return weighted_mean(self.loss(self.network(x), target), weight)
         head = self.head(x)
-        vars(head)["forward"] = lambda x: head.loss(x, target, weight)
+        vars(head)["forward"] = lambda x: head.loss(x, target, _for_each_target(weight, x))
         try:
             return self.network(x)
         finally:
@@ -51,6 +52,14 @@ def weighted_mean(losses: Tensor, weight: Tensor | None) -> Tensor:
             f"reduction='none', but it gave the shape {list(losses.shape)}"
         )
     return (losses.reshape(*weight.shape, -1).mean(-1) * weight).mean()
+
+
+def _for_each_target(weight: Tensor | None, x: Input) -> Tensor | None:
+    """A row may be a sequence, whose steps all take its weight."""
+    if weight is None:
+        return None
+    leading = leading_shape(x)
+    return weight.reshape(*weight.shape, *[1] * (len(leading) - weight.dim())).expand(leading)
 
 
 def _find_head(network: nn.Module, x: Any) -> str:

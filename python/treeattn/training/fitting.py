@@ -126,6 +126,7 @@ class Run:
 
         def loss_of(batch: Batch) -> Tensor:
             reseed(next(seeds), self.data.device)
+            torch.clear_autocast_cache()  # under autocast, it holds the last step's weights
             return self.objective(*self._for_loss(batch))
 
         with progress_bar(self.steps, progress and self.team.leads, done=start) as bar:

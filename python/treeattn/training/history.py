@@ -1,5 +1,6 @@
 """What happened during a fit."""
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,8 @@ class History:
     def validated(self, step: int, score: float) -> bool:
         """Records a score, and says whether it is as good as any before it."""
         sign = -1 if self.metric == "loss" else 1
-        best = not any(sign * other > sign * score for other in self.valid_scores)
+        beaten = any(sign * other > sign * score for other in self.valid_scores)
+        best = not (beaten or math.isnan(score))
         self.valid_steps.append(step)
         self.valid_scores.append(score)
         if best:
