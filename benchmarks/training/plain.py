@@ -47,13 +47,16 @@ class Plain(TreeAttention):
     def _reader(self, x: Tensor, coarse: bool = False) -> losses.Read:
         mass = self.mass(x)
 
-        def read(leaves, *, label=None, mean=False, join=False):
+        def read(leaves, *, label=None, mean=False, join=False, variance=False):
             share = mass.mean(2) if coarse else None
-            if mean and join:
+            if mean and join and not variance:
                 return mass.flatten(0, 1).T @ leaves.flatten(0, 1), share
             weights = leaves if mean else leaves.exp()
             scaled = mass if label is None else mass * (1 / weights)[:, :, label]
             out = weights.transpose(1, 2) @ scaled
+            if variance:
+                means, squares = out.chunk(2, 1)
+                return torch.cat([means.sum(0), (squares - means.square()).sum(0)]).T, share
             out = out if mean else (out.clamp_min(0) + 1e-20).log()
             return out.sum(0).T if join else out.permute(2, 0, 1), share
 

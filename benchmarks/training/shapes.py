@@ -60,7 +60,7 @@ SHAPES = {
     "deep": Shape(16, 15, trees=16, depth=6, outputs=10, leaves="classes"),
     "mnist": Shape(784, 1, trees=56, depth=4, outputs=10, leaves="classes"),
     "shallow": Shape(32, 7, trees=100, depth=2, outputs=2, leaves="classes"),
-    "regress": Shape(8, 31, trees=40, depth=3, outputs=1, leaves="values"),
+    "regress": Shape(16, 15, trees=100, depth=3, outputs=1, leaves="values", slots=2),
 }
 TRAINED = ("table8", "letter")
 DEPTH_12 = Shape(16, 1, trees=1, depth=12, outputs=8, leaves="bits")

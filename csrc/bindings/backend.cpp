@@ -4,7 +4,6 @@
 
 #include "bindings/checks.h"
 #include "bindings/cuda_call.h"
-#include "kernels/cpu/kernels.h"
 #include "kernels/cuda/kernels.h"
 
 namespace treeattn::bindings {
@@ -43,22 +42,25 @@ void run_on_cuda(const Tensor& like, const Problem<Real>& problem, const Results
 }  // namespace
 
 template <class Real>
-void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs) {
+void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs,
+         const cpu::Memo& memo) {
   if (like.is_cuda()) return run_on_cuda(like, problem, outputs);
   check_indices(problem);
-  cpu::forward(problem, outputs, torch_threads());
+  cpu::forward(problem, outputs, torch_threads(), memo);
 }
 
 template <class Real>
-void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads) {
+void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads,
+         const cpu::Memo& memo) {
   if (like.is_cuda()) return run_on_cuda(like, problem, grads);
   check_indices(problem);
-  cpu::backward(problem, grads, torch_threads());
+  cpu::backward(problem, grads, torch_threads(), memo);
 }
 
-template void run(const Tensor&, const Problem<float>&, const Outputs<float>&);
-template void run(const Tensor&, const Problem<double>&, const Outputs<double>&);
-template void run(const Tensor&, const Problem<float>&, const Gradients<float>&);
-template void run(const Tensor&, const Problem<double>&, const Gradients<double>&);
+template void run(const Tensor&, const Problem<float>&, const Outputs<float>&, const cpu::Memo&);
+template void run(const Tensor&, const Problem<double>&, const Outputs<double>&, const cpu::Memo&);
+template void run(const Tensor&, const Problem<float>&, const Gradients<float>&, const cpu::Memo&);
+template void run(const Tensor&, const Problem<double>&, const Gradients<double>&,
+                  const cpu::Memo&);
 
 }  // namespace treeattn::bindings

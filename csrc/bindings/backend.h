@@ -3,16 +3,18 @@
 
 #include <torch/csrc/stable/tensor.h>
 
-#include "kernels/args.h"
+#include "kernels/cpu/kernels.h"
 
 namespace treeattn::bindings {
 
 using torch::stable::Tensor;
 
 template <class Real>
-void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs);
+void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs,
+         const cpu::Memo& memo);
 
 template <class Real>
-void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads);
+void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads,
+         const cpu::Memo& memo);
 
 }  // namespace treeattn::bindings

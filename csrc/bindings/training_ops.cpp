@@ -76,13 +76,20 @@ class Call {
     return *this;
   }
 
+  Call& variance(bool variance) {
+    require(!variance || (read_ == Read::mean && join_ && outputs_ % 2 == 0),
+            "the variance needs a joined mean of values and their squares");
+    variance_ = variance;
+    return *this;
+  }
+
   // The output, and the shares where there are both a gate and leaves.
-  std::tuple<Tensor, Optional> forward() const {
+  std::tuple<Tensor, Optional> forward(const cpu::Memo& memo = {}) const {
     const Tensor out = empty(out_shape());
     const Optional share = select_ && leaves_ ? Optional(empty(share_shape())) : std::nullopt;
     with_problem([&](auto problem, auto real) {
       using Real = decltype(real);
-      run(like_, problem, Outputs<Real>{pointer<Real>(out), pointer<Real>(share)});
+      run(like_, problem, Outputs<Real>{pointer<Real>(out), pointer<Real>(share)}, memo);
     });
     return {out, share};
   }
@@ -92,7 +99,8 @@ class Call {
     Optional select, negate, boundary, leaves;
   };
 
-  Results backward(const Tensor& grad_out, const Optional& grad_share, int64_t x_columns) const {
+  Results backward(const Tensor& grad_out, const Optional& grad_share, int64_t x_columns,
+                   const cpu::Memo& memo = {}) const {
     const Tensor out = check("the output's gradient", grad_out, "of the output", out_shape());
     Optional share;
     if (grad_share) share = check("the shares' gradient", *grad_share, "[T, L]", share_shape());
@@ -111,7 +119,8 @@ class Call {
       run(like_, problem,
           Gradients<Real>{pointer<Real>(out), pointer<Real>(share), x_columns, pointer<Real>(r.x),
                           pointer<Real>(r.select), pointer<Real>(r.negate),
-                          pointer<Real>(r.boundary), pointer<Real>(r.leaves)});
+                          pointer<Real>(r.boundary), pointer<Real>(r.leaves)},
+          memo);
     });
     return r;
   }
@@ -154,7 +163,8 @@ class Call {
             pointer<Real>(negate_),
             pointer<Real>(boundary_),
             pointer<Real>(leaves_),
-            pointer<int64_t>(label_)};
+            pointer<int64_t>(label_),
+            variance_};
   }
 
   template <class Function>
@@ -167,7 +177,7 @@ class Call {
   const ScalarType dtype_;
   const Read read_;
   Input input_ = Input::branches;
-  bool join_ = false, coarse_ = false;
+  bool join_ = false, coarse_ = false, variance_ = false;
   int64_t rows_ = 0, columns_ = 0, inputs_ = 0, trees_ = 0, nodes_ = 0, slots_ = 0, outputs_ = 0;
   Optional x_, ranges_, select_, negate_, boundary_, leaves_, label_;
 };
@@ -192,6 +202,41 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> tree_backward(
                      .gate(x, select, negate, boundary, ranges)
                      .leaves(leaves, label, join, coarse)
                      .backward(grad_out, grad_share, x_columns);
+  return {r.x, *r.select, *r.negate, *r.boundary, *r.leaves};
+}
+
+// `tree` for eager calls on the CPU. With `keep` it leaves a memo for its backward pass.
+std::tuple<Tensor, Tensor, Tensor> eager_tree(Tensor x, Tensor select, Tensor negate,
+                                              Tensor boundary, Tensor leaves, Optional ranges,
+                                              Optional label, bool mean, bool join, bool coarse,
+                                              bool variance, bool keep) {
+  Optional kept;
+  const auto allocate = [&](int64_t bytes) {
+    kept = torch::stable::new_empty(select, {bytes}, ScalarType::Byte);
+    return pointer<void>(kept);
+  };
+  cpu::Memo memo;
+  if (keep) memo.allocate = allocate;
+  const auto [out, share] = Call(read_of(mean), "select", select)
+                                .gate(x, select, negate, boundary, ranges)
+                                .leaves(leaves, label, join, coarse)
+                                .variance(variance)
+                                .forward(memo);
+  if (!kept) allocate(0);
+  return {out, *share, *kept};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> eager_tree_backward(
+    Tensor grad_out, Optional grad_share, int64_t x_columns, Tensor x, Tensor select, Tensor negate,
+    Tensor boundary, Tensor leaves, Optional ranges, Optional label, Tensor memo, bool mean,
+    bool join, bool coarse, bool variance) {
+  const Tensor kept = checked("memo", memo, "[bytes]", {{memo.numel()}}, ScalarType::Byte, select);
+  const auto r =
+      Call(read_of(mean), "select", select)
+          .gate(x, select, negate, boundary, ranges)
+          .leaves(leaves, label, join, coarse)
+          .variance(variance)
+          .backward(grad_out, grad_share, x_columns, {{}, pointer<void>(kept), kept.numel()});
   return {r.x, *r.select, *r.negate, *r.boundary, *r.leaves};
 }
 
@@ -246,6 +291,15 @@ STABLE_TORCH_LIBRARY(treeattn, m) {
       "Tensor? label, bool mean, bool join, bool coarse) "
       "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   m.def(
+      "_eager_tree(Tensor x, Tensor select, Tensor negate, Tensor boundary, Tensor leaves, "
+      "Tensor? ranges, Tensor? label, bool mean, bool join, bool coarse, bool variance, bool keep) "
+      "-> (Tensor, Tensor, Tensor)");
+  m.def(
+      "_eager_tree_backward(Tensor grad_out, Tensor? grad_share, int x_columns, Tensor x, "
+      "Tensor select, Tensor negate, Tensor boundary, Tensor leaves, Tensor? ranges, "
+      "Tensor? label, Tensor memo, bool mean, bool join, bool coarse, bool variance) "
+      "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def(
       "attention(Tensor x, Tensor select, Tensor negate, Tensor boundary, Tensor? ranges=None) "
       "-> Tensor");
   m.def(
@@ -257,7 +311,11 @@ STABLE_TORCH_LIBRARY(treeattn, m) {
       "bool mean) -> (Tensor, Tensor)");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) { register_kernels(m); }
+STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) {
+  register_kernels(m);
+  m.impl("_eager_tree", TORCH_BOX(&eager_tree));
+  m.impl("_eager_tree_backward", TORCH_BOX(&eager_tree_backward));
+}
 STABLE_TORCH_LIBRARY_IMPL(treeattn, CUDA, m) { register_kernels(m); }
 
 }  // namespace treeattn::bindings

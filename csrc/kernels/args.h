@@ -45,6 +45,9 @@ struct Problem {
   const Real* leaves;     // [T, L, V]
   const int64_t* label;   // [B], or null
 
+  // Only on the CPU, for a joined mean: each tree's out_{V/2 + j} is less the square of its out_j.
+  bool variance = false;
+
   TREEATTN_INLINE int64_t n_leaves() const { return int64_t{1} << depth; }
   TREEATTN_INLINE int64_t n_nodes() const { return n_leaves() - 1; }
   // Where a row's V outputs for a tree start, in the output and in its gradient.

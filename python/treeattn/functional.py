@@ -39,23 +39,32 @@ def forest(
     label: Tensor | None = None,
     mean: bool = False,
     join: bool = False,
+    variance: bool = False,
     coarse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`tree` with all that a training step needs: the output, and each leaf's share of the rows.
 
     `label` `[...]` makes each row read `leaves - leaves[..., label]`. `join` sums over the trees.
+    With `mean` and `join`, `variance` says that the leaves hold values and then their squares, and
+    turns the second half of the output into the variance of the sum of drawn hard trees.
     `coarse` says that the output will be averaged over rows, which allows cheaper arithmetic: an
     output e^-10 below its highest leaf may then be off by 0.01.
     """
     carrier, rows, ranges, leading = _flatten(x, select)
     label = None if label is None else label.reshape(-1)
-    if _is_native(select):
-        arguments = (rows, select, negate, boundary, leaves, ranges, label, mean, join, coarse)
-        out, share = _apply(ops.Tree, carrier, *arguments)
+    if variance and not (mean and join and leaves.shape[-1] % 2 == 0):
+        raise ValueError("variance needs mean, join, and leaves of values and then their squares")
+    arguments = (carrier, rows, select, negate, boundary, leaves, ranges, label, mean)
+    if _is_eager_on_cpu(select):
+        keep = torch.is_grad_enabled()
+        out, share = _apply(ops.EagerTree, *arguments, join, coarse, variance, keep)
+    elif _is_native(select):
+        out, share = _apply(ops.Tree, *arguments, join and not variance, coarse)
+        out = reference.join(out, variance=True) if variance else out
     else:
         weights = attention(x, select, negate, boundary).reshape(-1, *leaves.shape[:2])
         out = reference.read(weights, leaves, label=label, mean=mean)
-        out, share = out.sum(1) if join else out, weights.exp().mean(0)
+        out, share = reference.join(out, variance=variance) if join else out, weights.exp().mean(0)
     return _unflatten(out, leading), share
 
 
@@ -89,6 +98,15 @@ def leading_shape(x: Input) -> torch.Size:
 
 def _is_native(parameter: Tensor) -> bool:
     return parameter.device.type in ("cpu", "cuda", "meta")
+
+
+def _is_eager_on_cpu(parameter: Tensor) -> bool:
+    """Whether the call is simply run, and not traced or transformed."""
+    return (
+        parameter.is_cpu
+        and not torch.compiler.is_compiling()
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def _apply(function: Any, *arguments: Any) -> Any:

@@ -129,7 +129,7 @@ class TreeAttention(nn.Module):
         of_rows = getattr(losses, self.leaf_kind)
         costs, share = of_rows(self._reader(x, coarse=True), self.leaves, target, self.progress)
         cost = (costs if weight is None else costs * weight.reshape(costs.shape)).mean()
-        return cost + BALANCE * (1 - self.progress) * losses.imbalance(share)
+        return cost.addcmul(1 - self.progress, losses.imbalance(share), value=BALANCE)
 
     def selection(self) -> Tensor:
         """The logits of each slot's choice of input, `[T, N, K, in_features]`."""

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import cross_entropy, mse_loss, softplus
 
 from treeattn import logic
 
@@ -17,7 +17,13 @@ class Read(Protocol):
     """`functional.forest` with the rows and the nodes already given."""
 
     def __call__(
-        self, leaves: Tensor, *, label: Tensor | None = ..., mean: bool = ..., join: bool = ...
+        self,
+        leaves: Tensor,
+        *,
+        label: Tensor | None = ...,
+        mean: bool = ...,
+        join: bool = ...,
+        variance: bool = ...,
     ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -25,10 +31,16 @@ def classes(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tup
     if len(leaves) == 1:
         power = _power(progress)
         out, share = read(power * leaves.log_softmax(-1), join=True)
-        return out.gather(-1, target.unsqueeze(-1)).squeeze(-1) / -power, share
+        return _pick(out, target) / -power, share
     tilt = _tilt(progress)
-    margins, share = read(tilt * (leaves - leaves.mean(-1, keepdim=True)), label=target, join=True)
-    return (margins / tilt).logsumexp(-1), share
+    if leaves.shape[-1] == 2:  # the other class's margin, for either label, is cheaper to read
+        margins, share = read(tilt * (leaves.flip(-1) - leaves), join=True)
+        return softplus(_pick(margins, target) / tilt), share
+    centre = leaves.detach().mean(-1, keepdim=True)  # no margin depends on it
+    margins, share = read(tilt * (leaves - centre), label=target, join=True)
+    # The label's own margin is zero, so this is the log-sum-exp of the margins.
+    scores = torch.atleast_2d(margins / tilt).flatten(0, -2)
+    return cross_entropy(scores, target.flatten(), reduction="none"), share
 
 
 def bits(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,22 +59,29 @@ def bits(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[
 
 def values(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
     mean, variance, share = moments(read, leaves)
-    return ((mean - target).square() + progress.square() * variance).mean(-1), share
+    return mse_loss(mean, target, reduction="none").addcmul(progress.square(), variance).mean(
+        -1
+    ), share
 
 
 def moments(read: Read, leaves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and variance of the sum of drawn hard trees, and the shares."""
     centre = leaves.detach().mean(1, keepdim=True)
     leaves = leaves - centre
-    out, share = read(torch.cat([leaves, leaves.square()], -1), mean=True)
-    means, squares = out.chunk(2, -1)
-    variance = (squares - means.square()).sum(-2).clamp_min(0)
-    return means.sum(-2) + centre.sum((0, 1)), variance, share
+    out, share = read(torch.cat([leaves, leaves * leaves], -1), mean=True, join=True, variance=True)
+    mean, variance = out.chunk(2, -1)
+    return mean + centre.sum((0, 1)), variance.relu(), share
 
 
 def imbalance(share: Tensor) -> Tensor:
     """How far the shares `[T, L]` are from even: their divergence, as a mean over the trees."""
-    return (share * (share * share.shape[1] + 1e-6).log()).sum() / len(share)
+    # A tree's shares sum to one, so the logarithm's own derivative adds nothing.
+    surprise = (share.detach() * share.shape[1] + 1e-6).log() / len(share)
+    return (share * surprise).sum()
+
+
+def _pick(out: Tensor, target: Tensor) -> Tensor:
+    return out.gather(-1, target.unsqueeze(-1)).squeeze(-1)
 
 
 def _power(progress: Tensor) -> Tensor:

@@ -157,6 +157,29 @@ def _function(name: str) -> Any:
     return Function
 
 
+class EagerTree(torch.autograd.Function):
+    """`Tree` for calls on the CPU that are not traced, where it takes less work.
+
+    Forward leaves a memo of the select stage for backward. Its size depends on the machine, so it
+    cannot be part of a traced graph.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Any:
+        *tensors, mean, join, coarse, variance, keep = arguments
+        ctx.switches = (mean, join, coarse, variance)
+        ctx.x_columns = 0 if carrier is None else carrier.shape[1]
+        keep = keep and any(ctx.needs_input_grad)
+        out, share, memo = native._eager_tree.default(*tensors, *ctx.switches, keep)
+        ctx.save_for_backward(*tensors, memo)
+        return out, share
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, *rest = _eager_gradients(ctx, *grads)
+        return (grad_x, None, *rest[:-1])
+
+
 def _batching(name: str, folds: bool) -> Callable[..., Any]:
     """Where only x is batched its rows are folded into one call; otherwise each has its own."""
     operator = getattr(native, name).default
@@ -192,6 +215,15 @@ _register("tree", outputs=2)
 _register("attention", outputs=1)
 _register("traverse", outputs=1)
 torch.library.register_vmap("treeattn::predict", _batching("predict", folds=True))
+
+torch.library.register_vmap(
+    "treeattn::_eager_tree_backward", _batching("_eager_tree_backward", folds=False)
+)
+torch.library.register_fake("treeattn::_eager_tree_backward", lambda *a: _gradients_fake(*a[2:]))
+torch.library.register_fake(
+    "treeattn::_eager_tree", lambda x, *a: (*_tree_fake(x, *a[:8]), x.new_empty(0).byte())
+)
+_eager_gradients = _backward("_eager_tree")
 
 Tree = _function("tree")
 Attention = _function("attention")

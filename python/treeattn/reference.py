@@ -44,6 +44,17 @@ def read(
     return (weights.exp() * leaves).sum(-2) if mean else logic.logsum(weights + leaves, -2)
 
 
+def join(out: Tensor, *, variance: bool = False) -> Tensor:
+    """The sum of the trees' outputs `[..., T, V]`.
+
+    With `variance`, the outputs are means and then mean squares, which become variances.
+    """
+    if not variance:
+        return out.sum(-2)
+    means, squares = out.chunk(2, -1)
+    return torch.cat([means.sum(-2), (squares - means.square()).sum(-2)], -1)
+
+
 def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
     """Each tree's output, `[B, T, V]`, from its branches."""
     return read(split(branches), leaves, mean=mean)

@@ -8,21 +8,82 @@
 namespace treeattn::cpu {
 namespace {
 
+using Halves = Plane[2];  // [row][input]
+
+class BeliefGradient final : public InputGradient {
+ public:
+  BeliefGradient(const Problem<Real>& p, const Plan& plan, Range tiles, const Halves& halves,
+                 Real* grad_x)
+      : p_(p),
+        halves_(halves),
+        grad_x_(grad_x),
+        vectors_(ceil_div(p.inputs, kLanes)),
+        rows_(plan.rows_of(tiles)),
+        natural_(plan.largest.slot_vectors * kLanes, vectors_),
+        sums_(rows_.end - rows_.begin, vectors_) {
+    natural_.fill(0);
+    sums_.fill(0);
+  }
+
+  void begin(const Group& group, const Plane& selection) override {
+    slot_vectors_ = group.slot_vectors;
+    for (int64_t v = 0; v < slot_vectors_; ++v)
+      lanes_to_rows<false>(spaced(selection[v], 1), p_.inputs, natural_.rows(v * kLanes), kLanes);
+  }
+
+  void add(const Tile& tile, const Plane& grad_y) override {
+    constexpr int64_t kRows = 48, kPiece = 32;  // rows and slot vectors that share the cache
+    for (int64_t r = 0; r < tile.rows; r += kRows) {
+      for (int64_t v = 0; v < slot_vectors_; v += kPiece) {
+        gemm<true>(std::min(kRows, tile.rows - r), vectors_, {reals(grad_y[v] + r), kLanes, 1},
+                   {natural_[v * kLanes], natural_.stride(), 1},
+                   {sums_[tile.first_row + r - rows_.begin], sums_.stride(), 1},
+                   {kLanes, std::min(kPiece, slot_vectors_ - v), grad_y.stride() * kLanes});
+      }
+    }
+  }
+
+  void finish() override {
+    const int64_t length = 2 * p_.inputs;
+    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
+      const Vec *no = halves_[0][row], *yes = halves_[1][row], *sums = sums_[row - rows_.begin];
+      Real* to = grad_x_ + row * length;
+      for (int64_t v = 0, i = 0; v < vectors_; ++v, i += 2 * kLanes) {
+        const Vec logit = sums[v] * no[v] * yes[v];
+        add_to(to + i, shuffle<Zip<0>>(-logit, logit), length - i);
+        add_to(to + i + kLanes, shuffle<Zip<1>>(-logit, logit), length - i - kLanes);
+      }
+    }
+  }
+
+ private:
+  const Problem<Real>& p_;
+  const Halves& halves_;
+  Real* const grad_x_;
+  const int64_t vectors_;
+  const Range rows_;
+  const Plane natural_, sums_;  // [slot][input] and [row][input]
+  int64_t slot_vectors_ = 0;
+};
+
 class BeliefInputs final : public Inputs {
  public:
   BeliefInputs(const Problem<Real>& p, const Plan& plan, const Threads& threads)
       : p_(p), plan_(plan), vectors_(ceil_div(p.inputs, kLanes)) {
-    for (Plane& half : halves_) half = Plane(round_up(p.rows, kStrip), vectors_);
-    for_each_tile(plan, threads, [&](const Tile& tile) {
+    for (Plane& half : halves_) half = Plane(round_up(p.rows, kLanes), vectors_);
+    for_each_piece(plan, kLanes, threads, [&](const Tile& tile, int64_t piece) {
       [[maybe_unused]] const FlushSubnormals flush;
-      for (int64_t r = 0; r < tile.padded_rows(); ++r) normalise(tile.first_row + r);
+      const Range rows = part_of(tile.padded_rows(), piece, kLanes);
+      for (int64_t r = rows.begin; r < rows.end; ++r) normalise(tile.first_row + r);
     });
   }
 
   void select(int half, const Group& group, const Tile& tile, const Plane& selection,
               const Plane& y) const override {
-    gemm_long(tile.padded_rows(), group.slot_vectors, {rows(half, tile), row_stride(), 1},
-              {selection[0], 1, selection.stride()}, {y[0], 1, y.stride()}, p_.inputs);
+    in_pieces(p_.inputs, [&](auto add, int64_t i, int64_t length) {
+      gemm<add>(tile.padded_rows(), group.slot_vectors, {rows(half, tile) + i, row_stride(), 1},
+                {selection[0] + i, 1, selection.stride()}, {y[0], 1, y.stride()}, {length});
+    });
   }
 
   void select_backward(int half, const Group& group, const Tile& tile, const Plane& grad_y,
@@ -36,25 +97,9 @@ class BeliefInputs final : public Inputs {
     }
   }
 
-  void input_backward(const Group& group, const Tile& tile, const Plane& selection,
-                      const Plane& grad_y, const Gradients<Real>& grads,
-                      Scratch& scratch) const override {
-    constexpr int64_t kRows = 48, kPiece = 32;  // rows and slot vectors that share the cache
-    if (scratch.new_group) put_inputs_in_lanes(group, selection, scratch);
-    const Plane &natural = scratch.selection, &sums = scratch.sums;
-    if (sums.empty()) scratch.sums = Plane(kRows, vectors_);
-    for (int64_t first = 0; first < tile.rows; first += kRows) {
-      const int64_t count = std::min(kRows, tile.rows - first);
-      for (int64_t v = 0; v < group.slot_vectors; v += kPiece) {
-        (v ? gemm<true> : gemm<false>)(count, vectors_, {reals(grad_y[v] + first), kLanes, 1},
-                                       {natural[v * kLanes], natural.stride(), 1},
-                                       {sums[0], sums.stride(), 1},
-                                       {kLanes, std::min(kPiece, group.slot_vectors - v),
-                                        grad_y.stride() * kLanes});
-      }
-      for (int64_t r = 0; r < count; ++r)
-        add_gradient(tile.first_row + first + r, sums[r], grads.x);
-    }
+  std::unique_ptr<InputGradient> gradient(Range tiles,
+                                          const Gradients<Real>& grads) const override {
+    return std::make_unique<BeliefGradient>(p_, plan_, tiles, halves_, grads.x);
   }
 
  private:
@@ -74,31 +119,10 @@ class BeliefInputs final : public Inputs {
     }
   }
 
-  void put_inputs_in_lanes(const Group& group, const Plane& selection, Scratch& scratch) const {
-    Plane& natural = scratch.selection;
-    if (natural.empty()) natural = Plane(plan_.group(0).slot_vectors * kLanes, vectors_);
-    for (int64_t v = 0; v < group.slot_vectors; ++v) {
-      for (int lane = 0; lane < kLanes; ++lane) natural[v * kLanes + lane][vectors_ - 1] = Vec{};
-      lanes_to_rows<false>(selection[v], 1, p_.inputs,
-                           strided(reals(natural[v * kLanes]), natural.stride() * kLanes), kLanes);
-    }
-  }
-
-  void add_gradient(int64_t row, const Vec* sums, Real* grad_x) const {
-    const int64_t length = 2 * p_.inputs;
-    const Vec *no = halves_[0][row], *yes = halves_[1][row];
-    Real* to = grad_x + row * length;
-    for (int64_t v = 0, i = 0; v < vectors_; ++v, i += 2 * kLanes) {
-      const Vec logit = sums[v] * no[v] * yes[v];
-      add_to(to + i, shuffle<Zip<0>>(-logit, logit), length - i);
-      add_to(to + i + kLanes, shuffle<Zip<1>>(-logit, logit), length - i - kLanes);
-    }
-  }
-
   const Problem<Real>& p_;
   const Plan& plan_;
   const int64_t vectors_;
-  Plane halves_[2];  // [row][input]
+  Halves halves_;
 };
 
 }  // namespace

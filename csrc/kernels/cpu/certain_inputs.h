@@ -2,34 +2,39 @@
 // Tables are built as they are needed, a block at a time, and stay in the first-level cache.
 #pragma once
 
+#include "kernels/cpu/histograms.h"
 #include "kernels/cpu/inputs.h"
-#include "kernels/cpu/runs.h"
+#include "kernels/cpu/slopes.h"
 
 namespace treeattn::cpu {
 namespace {
 
 class CertainInputs final : public Inputs {
  public:
-  CertainInputs(const Problem<Real>& p, const Plan& plan, const Threads& threads)
+  CertainInputs(const Problem<Real>& p, const Plan& plan, bool backward, const Threads& threads)
       : p_(p),
         plan_(plan),
-        runs_(p.input == Input::bits ? runs_of_bits(p.inputs, plan.tile_rows)
-                                     : runs_of_ranges(p.ranges, p.inputs)),
+        factors_(factors_of(p)),
+        runs_(runs_of(factors_, std::min(p.rows, plan.tile_rows))),
         stride_(plan.tile_rows + 32),
         places_(new uint16_t[plan.tiles * runs_.size() * stride_]) {
     make_blocks();
-    for_each_tile(plan, threads, [&](const Tile& tile) {
-      for (size_t i = 0; i < runs_.size(); ++i) {
-        uint16_t* to = places(tile, i);
-        p.input == Input::bits ? place_bits(runs_[i], tile, to) : place_codes(runs_[i], tile, to);
-        std::fill(to + tile.rows, to + tile.padded_rows(), place(runs_[i], 0));
-      }
+    if (backward) make_room_to_sort();
+    for_each_piece(plan, runs_.size(), threads, [&](const Tile& tile, int64_t i) {
+      const Run& run = runs_[i];
+      uint16_t* to = places(tile, i);
+      std::fill_n(to, tile.padded_rows(), run.offset * sizeof(Pair));
+      p.input == Input::bits ? place_bits(run, tile, to) : place_codes(run, tile, to);
+      if (!backward) return;
+      sorted_[tile.index * runs_.size() + i].sort(
+          run, tile.rows, plan.tile_rows,
+          [to, offset = run.offset](int64_t r) { return to[r] / sizeof(Pair) - offset; });
     });
   }
 
   void select(int half, const Group& group, const Tile& tile, const Plane& selection,
               const Plane& y) const override {
-    alignas(64) Pair tables[kRoom];
+    alignas(64) Pair tables[std::max(kMostEntries, kBlockEntries)];
     for (int64_t v = 0; v < group.slot_vectors; v += 2) {
       for (const Range& block : blocks_) {
         for (int64_t i = block.begin; i < block.end; ++i)
@@ -42,94 +47,80 @@ class CertainInputs final : public Inputs {
 
   void select_backward(int half, const Group& group, const Tile& tile, const Plane& grad_y,
                        const Plane& grad_selection) const override {
-    alignas(64) Pair histograms[kRoom];
+    alignas(64) Pair histogram[kMostEntries];
+    const SortedRows* sorted = &sorted_[tile.index * runs_.size()];
     for (int64_t v = 0; v < group.slot_vectors; v += 2) {
-      for (const Range& block : blocks_) {
-        const Run& last = runs_[block.end - 1];
-        std::fill_n(histograms, last.offset + last.entries(), Pair{});
-        count(histograms, block, tile, {grad_y[v], grad_y[v + 1]});
-        for (int64_t i = block.begin; i < block.end; ++i)
-          fold_histogram(runs_[i], half, histograms + runs_[i].offset,
-                         {grad_selection[v], grad_selection[v + 1]});
+      const PairOfLines grad{grad_y[v], grad_y[v + 1]};
+      grad.set(plan_.tile_rows, Pair{});
+      for (size_t i = 0; i < runs_.size(); ++i) {
+        sorted[i].count(half, grad, histogram);
+        fold_histogram(runs_[i], half, histogram, {grad_selection[v], grad_selection[v + 1]});
       }
     }
   }
 
-  void input_backward(const Group& group, const Tile& tile, const Plane& selection,
-                      const Plane& grad_y, const Gradients<Real>& grads,
-                      Scratch& scratch) const override {
-    if (scratch.sums.empty()) scratch.sums = Plane(kMostEntries, plan_.group(0).slot_vectors);
-    const Plane& slopes = scratch.sums;  // [entry][slot vector]
-    for (size_t i = 0; i < runs_.size(); ++i) {
-      const Run& run = runs_[i];
-      if (run.kind != Run::ladder || run.column >= grads.x_columns) continue;
-      for (int64_t v = 0; v < group.slot_vectors; ++v) {
-        const Vec* s = selection[v] + run.first;
-        for (int e = 0; e <= run.size; ++e)
-          slopes[e][v] = (e > 0 ? s[e - 1] : Vec{}) + (e < run.size ? s[e] : Vec{});
-      }
-      Real* to = grads.x + tile.first_row * grads.x_columns + run.column;
-      for (int64_t r = 0; r < tile.rows; r += kLanes) {
-        const Vec sums =
-            sum_slopes(run, places(tile, i) + r, slopes, grad_y, r, group.slot_vectors);
-        for (int j = 0; j < std::min<int64_t>(kLanes, tile.rows - r); ++j)
-          to[(r + j) * grads.x_columns] += sums[j] / 2;
-      }
-    }
+  std::unique_ptr<InputGradient> gradient(Range tiles,
+                                          const Gradients<Real>& grads) const override {
+    return std::make_unique<Slopes>(p_, plan_, tiles, factors_, grads);
   }
 
  private:
-  static constexpr int kMostEntries = 257, kBlockEntries = 20480 / sizeof(Pair);
-  static constexpr int kRoom = std::max(kMostEntries, kBlockEntries);
-  static constexpr int kRows = 4;  // looked up together, to hide the latency of the sums
+  static constexpr int kBlockEntries = 20480 / sizeof(Pair);
+  static constexpr int kRows = std::min(4, kLanes);  // looked up together, to hide the latency
 
-  // A place is the byte offset of an entry within its block's tables.
-  static uint16_t place(const Run& run, int entry) { return (run.offset + entry) * sizeof(Pair); }
-  static Pair& at(Pair* tables, uint16_t place) {
-    return *reinterpret_cast<Pair*>(reinterpret_cast<char*>(tables) + place);
-  }
+  // A place is the byte offset of a row's entry within its block's tables.
   uint16_t* places(const Tile& tile, int64_t run) const {
     return places_.get() + (tile.index * runs_.size() + run) * stride_;
   }
 
   void make_blocks() {
     int64_t total = 0;
-    for (const Run& run : runs_) total += run.entries();
+    for (const Run& run : runs_) total += run.entries;
     const int64_t even = ceil_div(total, ceil_div(total, kBlockEntries));
     int used = 0;
     for (int64_t i = 0; i < static_cast<int64_t>(runs_.size()); ++i) {
-      if (i == 0 || used >= even || used + runs_[i].entries() > kBlockEntries) {
+      if (i == 0 || used >= even || used + runs_[i].entries > kBlockEntries) {
         blocks_.push_back({i, i});
         used = 0;
       }
       runs_[i].offset = used;
-      used += runs_[i].entries();
+      used += runs_[i].entries;
       ++blocks_.back().end;
     }
   }
 
+  void make_room_to_sort() {
+    int64_t per_tile = 0;
+    for (const Run& run : runs_) per_tile += SortedRows::most_chunks(run, plan_.tile_rows);
+    chunks_.reset(new Chunk[plan_.tiles * per_tile]);
+    Chunk* next = chunks_.get();
+    for (int64_t tile = 0; tile < plan_.tiles; ++tile) {
+      for (const Run& run : runs_) {
+        sorted_.push_back({next, {}});
+        next += SortedRows::most_chunks(run, plan_.tile_rows);
+      }
+    }
+  }
+
   void place_bits(const Run& run, const Tile& tile, uint16_t* to) const {
-    const uint8_t* x = static_cast<const uint8_t*>(p_.x) + tile.first_row * p_.inputs + run.first;
-    const uint8_t* end = static_cast<const uint8_t*>(p_.x) + p_.rows * p_.inputs;
-    for (int64_t r = 0; r < tile.rows; ++r, x += p_.inputs) {
+    const int64_t inputs = p_.inputs, rows = tile.rows, mask = run.entries - 1;
+    const uint8_t* all = static_cast<const uint8_t*>(p_.x);
+    const uint8_t *x = all + tile.first_row * inputs + run.begin->first,
+                  *end = all + p_.rows * inputs;
+    for (int64_t r = 0; r < rows; ++r) {
+      const uint8_t* from = x + r * inputs;
       uint64_t bytes = 0;
-      end - x >= 8 ? std::memcpy(&bytes, x, 8) : std::memcpy(&bytes, x, end - x);
+      end - from >= 8 ? std::memcpy(&bytes, from, 8) : std::memcpy(&bytes, from, end - from);
       // The product gathers the low bit of each byte into the top byte.
       const int entry = (bytes & 0x0101010101010101) * 0x0102040810204080 >> 56;
-      to[r] = place(run, entry & (run.entries() - 1));
+      to[r] += (entry & mask) * sizeof(Pair);
     }
   }
 
   void place_codes(const Run& run, const Tile& tile, uint16_t* to) const {
-    uint16_t of_code[256];
-    std::fill_n(of_code, 256, place(run, 0));
-    for (int j = 0; j < run.size; ++j) {
-      const int32_t* range = p_.ranges + 3 * (run.first + j);
-      const int end = run.kind == Run::ladder && j + 1 < run.size ? range[4] : range[2] + 1;
-      std::fill(of_code + range[1], of_code + end, place(run, j + 1));
-    }
-    const uint8_t* x = static_cast<const uint8_t*>(p_.x) + tile.first_row * p_.columns + run.column;
-    for (int64_t r = 0; r < tile.rows; ++r) to[r] = of_code[x[r * p_.columns]];
+    int weight = sizeof(Pair);
+    for (const Factor* factor = run.begin; factor < run.end; weight *= factor++->digits())
+      add_digits(p_, *factor, weight, {tile.first_row, tile.first_row + tile.rows}, to);
   }
 
   template <bool Add>
@@ -143,43 +134,21 @@ class CertainInputs final : public Inputs {
       for (int j = 0; j < kRows; ++j) sums[j] = Add ? y[r + j] : Pair{};
       for (const uint16_t* from = first + r; from < end; from += stride)
 #pragma GCC unroll 4
-        for (int j = 0; j < kRows; ++j) sums[j] += at(tables, from[j]);
+        for (int j = 0; j < kRows; ++j) sums[j] += at_offset(tables, from[j]);
 #pragma GCC unroll 4
       for (int j = 0; j < kRows; ++j) y.set(r + j, sums[j]);
     }
   }
 
-  __attribute__((noinline)) void count(Pair* histograms, Range block, const Tile& tile,
-                                       PairOfLines grad_y) const {
-    const int64_t rows = tile.rows, stride = stride_;
-    const uint16_t *first = places(tile, block.begin), *end = places(tile, block.end);
-    for (int64_t r = 0; r < rows; ++r) {
-      const Pair grad = grad_y[r];
-#pragma GCC unroll 4
-      for (const uint16_t* from = first + r; from < end; from += stride)
-        at(histograms, *from) += grad;
-    }
-  }
-
-  // For kLanes rows: the sum over slots of the gradient times the slope at the row's entry.
-  static Vec sum_slopes(const Run& run, const uint16_t* from, const Plane& slopes,
-                        const Plane& grad_y, int64_t row, int64_t vectors) {
-    const Vec* slope[kLanes];
-    Vec sums[kLanes] = {};
-#pragma GCC unroll 16
-    for (int j = 0; j < kLanes; ++j) slope[j] = slopes[from[j] / sizeof(Pair) - run.offset];
-    for (int64_t v = 0; v < vectors; ++v)
-#pragma GCC unroll 16
-      for (int j = 0; j < kLanes; ++j) sums[j] += grad_y[v][row + j] * slope[j][v];
-    return sum_each(sums);
-  }
-
   const Problem<Real>& p_;
   const Plan& plan_;
+  const std::vector<Factor> factors_;
   std::vector<Run> runs_;
   std::vector<Range> blocks_;  // of runs
   const int64_t stride_;
   const std::unique_ptr<uint16_t[]> places_;  // [tile][run][row]
+  std::vector<SortedRows> sorted_;            // [tile][run]
+  std::unique_ptr<Chunk[]> chunks_;
 };
 
 }  // namespace

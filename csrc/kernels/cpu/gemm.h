@@ -26,15 +26,18 @@ TREEATTN_INLINE void gemm_block(Matrix<const Real> a, Matrix<const Vec> b, Matri
     const Real* from = a.data;
 #pragma GCC unroll 2
     for (int64_t k = 0; k < depth.length; ++k, from += a.across, b.data += b.down) {
-#pragma GCC unroll 6
-      for (int i = 0; i < Rows; ++i)
-#pragma GCC unroll 2
-        for (int j = 0; j < Columns; ++j) sum[i][j] += from[i * a.down] * b.data[j * b.across];
+      // The shorter side stays in registers while the longer passes through.
+#pragma GCC unroll 12
+      for (int n = 0; n < Rows * Columns; ++n) {
+        const int i = Rows > Columns ? n / Columns : n % Rows;
+        const int j = Rows > Columns ? n % Columns : n / Rows;
+        sum[i][j] += from[i * a.down] * b.data[j * b.across];
+      }
     }
   }
 #pragma GCC unroll 6
   for (int i = 0; i < Rows; ++i)
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int j = 0; j < Columns; ++j) {
       Vec& to = c.data[i * c.down + j * c.across];
       to = Add ? to + sum[i][j] : sum[i][j];
@@ -44,13 +47,15 @@ TREEATTN_INLINE void gemm_block(Matrix<const Real> a, Matrix<const Vec> b, Matri
 template <int Rows, int Columns, bool Add>
 TREEATTN_INLINE void gemm_panel(int64_t rows, Matrix<const Real> a, Matrix<const Vec> b,
                                 Matrix<Vec> c, Depth depth) {
-  // Eight rows go as four and four: two alone would not fill the multipliers.
-  for (; rows >= Rows && !(Rows == 6 && rows == 8); rows -= Rows) {
+  // Four thirds of a block go as two equal parts: a third alone would not fill the multipliers.
+  constexpr bool kThirds = Rows % 3 == 0;
+  for (; rows >= Rows && !(kThirds && rows == Rows / 3 * 4); rows -= Rows) {
     gemm_block<Rows, Columns, Add>(a, b, c, depth);
     a.data += Rows * a.down;
     c.data += Rows * c.down;
   }
-  if constexpr (Rows > 1) gemm_panel<Rows == 6 ? 4 : Rows / 2, Columns, Add>(rows, a, b, c, depth);
+  if constexpr (Rows > 1)
+    gemm_panel<kThirds ? Rows / 3 * 2 : Rows / 2, Columns, Add>(rows, a, b, c, depth);
 }
 
 template <bool Add>
@@ -61,16 +66,21 @@ __attribute__((noinline)) void gemm(int64_t rows, int64_t columns, Matrix<const 
   if (columns) gemm_panel<6, 1, Add>(rows, a, b, c, depth);
 }
 
+// The same where B and C are arrays of bands.
+template <bool Add>
+__attribute__((noinline)) void gemm(int64_t rows, Matrix<const Real> a, const Band* b, Band* c,
+                                    int64_t length) {
+  gemm_panel<3, kBand, Add>(rows, a, {b->at, kBand, 1}, {c->at, kBand, 1}, {length});
+}
+
 // A long sum goes in pieces, which keeps B in the cache and the rounding error small.
-void gemm_long(int64_t rows, int64_t columns, Matrix<const Real> a, Matrix<const Vec> b,
-               Matrix<Vec> c, int64_t length) {
-  const int64_t piece = length <= 256 ? length : ceil_div(length, ceil_div(length, 256));
-  gemm<false>(rows, columns, a, b, c, {piece});
-  for (int64_t k = piece; k < length; k += piece) {
-    a.data += piece * a.across;
-    b.data += piece * b.down;
-    gemm<true>(rows, columns, a, b, c, {std::min(piece, length - k)});
-  }
+// Calls piece(add, first, length), where `add` is a constant that is false for the first piece.
+template <class Piece>
+TREEATTN_INLINE void in_pieces(int64_t length, Piece piece) {
+  const int64_t most = length <= 256 ? length : ceil_div(length, ceil_div(length, 256));
+  piece(std::false_type(), 0, most);
+  for (int64_t k = most; k < length; k += most)
+    piece(std::true_type(), k, std::min(most, length - k));
 }
 
 }  // namespace

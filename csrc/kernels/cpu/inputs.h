@@ -7,6 +7,16 @@
 namespace treeattn::cpu {
 namespace {
 
+// One task's part of the gradient of x. It sums over the groups, and `finish` adds it to the
+// result.
+class InputGradient {
+ public:
+  virtual ~InputGradient() = default;
+  virtual void begin(const Group& group, const Plane& selection) = 0;
+  virtual void add(const Tile& tile, const Plane& grad_y) = 0;
+  virtual void finish() = 0;
+};
+
 // The rows, made ready once and then read by all tasks.
 class Inputs {
  public:
@@ -16,26 +26,21 @@ class Inputs {
                       const Plane& y) const = 0;
 
   // grad_selection_i += sum over rows of grad_y * P(x_i = half)
+  // Each line of `grad_y` has a spare vector after the rows of a full tile.
   virtual void select_backward(int half, const Group& group, const Tile& tile, const Plane& grad_y,
                                const Plane& grad_selection) const = 0;
 
-  // Adds to the gradient of x. `scratch` belongs to the task; `new_group` says when what it holds
-  // of the selections is out of date.
-  struct Scratch {
-    Plane selection, sums;
-    bool new_group = true;
-  };
-  virtual void input_backward(const Group& group, const Tile& tile, const Plane& selection,
-                              const Plane& grad_y, const Gradients<Real>& grads,
-                              Scratch& scratch) const = 0;
+  virtual std::unique_ptr<InputGradient> gradient(Range tiles,
+                                                  const Gradients<Real>& grads) const = 0;
 };
 
+// Shares the preparation of the tiles, each in `pieces`, among the threads that the plan uses.
 template <class Function>
-void for_each_tile(const Plan& plan, const Threads& threads, Function function) {
-  const int64_t tasks = std::min(plan.tiles, plan.tree_parts * plan.row_parts);
+void for_each_piece(const Plan& plan, int64_t pieces, const Threads& threads, Function function) {
+  const int64_t tasks = std::min(plan.tiles * pieces, plan.tree_parts * plan.row_parts);
   threads.run(tasks, [&](int64_t task) {
-    const Range range = part_of(plan.tiles, task, tasks);
-    for (int64_t index = range.begin; index < range.end; ++index) function(plan.tile(index));
+    const Range range = part_of(plan.tiles * pieces, task, tasks);
+    for (int64_t i = range.begin; i < range.end; ++i) function(plan.tile(i / pieces), i % pieces);
   });
 }
 

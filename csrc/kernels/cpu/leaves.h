@@ -1,4 +1,4 @@
-// A group's leaves as the read stage multiplies them, with outputs in the lanes.
+// A group's leaves as the read stage multiplies them, with leaves in the lanes.
 #pragma once
 
 #include "kernels/cpu/plan.h"
@@ -8,49 +8,55 @@ namespace treeattn::cpu {
 namespace {
 
 // Log-values become exp(leaf - top), with the top of each output's column, so they are at most 1.
-// With labels, `inverse` is exp(bottom - leaf), with leaves in the lanes.
+// With labels, `inverse` is exp(bottom - leaf).
 struct Leaves {
   Leaves(const Problem<Real>& p, int64_t trees)
-      : vectors(ceil_div(p.outputs, kLanes)),
-        scaled(trees * p.n_leaves(), vectors),
-        top(trees, vectors),
-        bottom(trees, vectors),
-        inverse(p.label ? trees * vectors * kLanes : 0, ceil_div(p.n_leaves(), kLanes)),
+      : vectors(ceil_div(p.n_leaves(), kLanes)),
+        output_vectors(ceil_div(p.outputs, kLanes)),
+        scaled(trees * p.outputs, vectors),
+        inverse(p.label ? trees * p.outputs : 0, vectors),
+        top(trees, output_vectors),
+        bottom(trees, output_vectors),
         p_(p),
-        column_(1, p.n_leaves()) {}
+        columns_(1, p.n_leaves()) {
+    if (p.n_leaves() < kLanes) scaled.fill(0), inverse.fill(0);
+  }
 
   void load_group(const Group& group) {
     for (int64_t t = 0; t < group.trees; ++t)
-      for (int64_t v = 0; v < vectors; ++v) load_columns(group.first_tree + t, t, v);
+      for (int64_t v = 0; v < output_vectors; ++v) load_columns(group.first_tree + t, t, v);
   }
 
-  const int64_t vectors;
-  Plane scaled;       // [tree and leaf][output]
-  Plane top, bottom;  // [tree][output]
-  Plane inverse;      // [tree and output][leaf]
+  const int64_t vectors, output_vectors;
+  const Plane scaled, inverse;  // [tree and output][leaf]
+  const Plane top, bottom;      // [tree][output]
 
  private:
   void load_columns(int64_t tree, int64_t t, int64_t v) {
-    const int64_t count = p_.n_leaves();
+    const int64_t count = p_.n_leaves(), outputs = p_.outputs - v * kLanes;
     const Real* from = p_.leaves + tree * count * p_.outputs + v * kLanes;
-    Vec *column = column_[0], high = splat(-kInfinity), low = splat(kInfinity);
-    for (int64_t l = 0; l < count; ++l) {
-      column[l] = load(from + l * p_.outputs, p_.outputs - v * kLanes);
+    const Real* end = p_.leaves + p_.trees * count * p_.outputs;
+    Vec *column = columns_[0], high = splat(-kInfinity), low = splat(kInfinity);
+    for (int64_t l = 0; l < count; ++l, from += p_.outputs) {
+      column[l] = load(from, end - from);  // the lanes past the outputs are never used
       high = max(high, column[l]), low = min(low, column[l]);
     }
     top[t][v] = high = high == -kInfinity ? Vec{} : high;
     bottom[t][v] = low;
-    for (int64_t l = 0; l < count; ++l)
-      scaled[t * count + l][v] = p_.read == Read::mean ? column[l] : exp(column[l] - high);
+    const int64_t line = t * p_.outputs + v * kLanes;
+    if (p_.read == Read::mean) {
+      lanes_to_rows<false>(spaced(column, 1), count, scaled.rows(line), outputs);
+      return;
+    }
+    lanes_to_rows<false>([=](int64_t l) TREEATTN_LAMBDA { return exp(column[l] - high); }, count,
+                         scaled.rows(line), outputs);
     if (!p_.label) return;
-    for (int64_t l = 0; l < count; ++l) column[l] = exp(low - column[l]);
-    lanes_to_rows<false>(
-        column, 1, count,
-        strided(reals(inverse[(t * vectors + v) * kLanes]), inverse.stride() * kLanes), kLanes);
+    lanes_to_rows<false>([=](int64_t l) TREEATTN_LAMBDA { return exp(low - column[l]); }, count,
+                         inverse.rows(line), outputs);
   }
 
   const Problem<Real>& p_;
-  Plane column_;
+  const Plane columns_;
 };
 
 }  // namespace

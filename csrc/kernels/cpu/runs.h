@@ -1,15 +1,17 @@
-// A run is some consecutive inputs whose truth is decided by one small number, its entry. A table
-// with a line for each entry then stands for the run's part of the select stage, and a histogram
-// of the entries for its gradient. No table or fold subtracts, so each keeps its relative
-// precision.
+// A factor is some consecutive inputs whose truth is decided by one small number, its digit. A run
+// is some consecutive factors, whose digits make one number, its entry. A table with a line for
+// each entry then stands for the run's part of the select stage, and a histogram of the entries for
+// its gradient. No table or fold subtracts, so each keeps its relative precision.
 #pragma once
 
 #include <vector>
 
-#include "kernels/cpu/vec.h"
+#include "kernels/cpu/plan.h"
 
 namespace treeattn::cpu {
 namespace {
+
+constexpr int kMostEntries = 256;
 
 // Two slot vectors are looked up together.
 struct Pair {
@@ -26,99 +28,148 @@ struct PairOfLines {
   Vec *a, *b;
 
   TREEATTN_INLINE Pair operator[](int64_t i) const { return {a[i], b[i]}; }
+  TREEATTN_INLINE PairOfLines from(int64_t i) const { return {a + i, b + i}; }
   TREEATTN_INLINE void set(int64_t i, const Pair& v) const { a[i] = v.a, b[i] = v.b; }
   TREEATTN_INLINE void add(int64_t i, const Pair& v) const { a[i] += v.a, b[i] += v.b; }
 };
 
-struct Run {
+// A bit is a ladder of one input.
+struct Factor {
   enum Kind {
-    bits,    // input j holds where bit j of the entry is set
-    ladder,  // input j holds where the entry is above j
-    menu,    // input j holds where the entry is j + 1
+    ladder,  // input j holds where the digit is above j
+    menu,    // input j holds where the digit is j + 1
   } kind;
-  int64_t first;
   int size;
-  int column = 0;
-  int offset = 0;  // of its table, within a block of tables
+  int64_t first, column;
 
-  int entries() const { return kind == bits ? 1 << size : size + 1; }
+  int digits() const { return size + 1; }
 };
 
-inline std::vector<Run> runs_of_bits(int64_t inputs, int64_t rows) {
-  const int64_t count = ceil_div(inputs, rows < 32 ? 2 : rows < 384 ? 4 : 5);
-  std::vector<Run> runs;
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t first = inputs * i / count;
-    runs.push_back({Run::bits, first, static_cast<int>(inputs * (i + 1) / count - first)});
-  }
-  return runs;
-}
+struct Run {
+  const Factor *begin, *end;  // the first has the least significant digit
+  int entries;
+  int offset = 0;  // of its table, within a block of tables
+};
 
 // Ascending thresholds on a column make a ladder, and ascending disjoint ranges a menu.
-inline std::vector<Run> runs_of_ranges(const int32_t* ranges, int64_t inputs) {
-  std::vector<Run> runs;
-  for (int64_t i = 0; i < inputs; ++i) {
-    const int32_t *range = ranges + 3 * i, *last = range - 3;
-    const Run::Kind kind = range[2] == 255 ? Run::ladder : Run::menu;
-    if (i > 0 && runs.back().kind == kind && last[0] == range[0] &&
-        range[1] > last[kind == Run::ladder ? 1 : 2]) {
-      ++runs.back().size;
-    } else {
-      runs.push_back({kind, i, 1, range[0]});
+inline std::vector<Factor> factors_of(const Problem<Real>& p) {
+  std::vector<Factor> factors;
+  for (int64_t i = 0; i < p.inputs; ++i) {
+    if (p.input == Input::bits) {
+      factors.push_back({Factor::ladder, 1, i, i});
+      continue;
     }
+    const int32_t* range = p.ranges + 3 * i;
+    const Factor::Kind kind = range[2] == 255 ? Factor::ladder : Factor::menu;
+    if (i > 0 && factors.back().kind == kind && factors.back().column == range[0] &&
+        factors.back().digits() < kMostEntries &&
+        range[1] > range[kind == Factor::ladder ? -2 : -1]) {
+      ++factors.back().size;
+    } else {
+      factors.push_back({kind, 1, i, range[0]});
+    }
+  }
+  return factors;
+}
+
+// A longer run saves lookups, but its table must be paid for by the rows of a tile.
+inline std::vector<Run> runs_of(const std::vector<Factor>& factors, int64_t rows) {
+  const int64_t most = std::clamp<int64_t>(rows / 8, 4, 64);
+  std::vector<Run> runs;
+  for (const Factor& factor : factors) {
+    if (runs.empty() || runs.back().entries * factor.digits() > most)
+      runs.push_back({&factor, &factor, 1});
+    runs.back().entries *= factor.digits();
+    ++runs.back().end;
   }
   return runs;
 }
 
-// table[entry] = the sum of the selections of the inputs that have the value `half`.
-TREEATTN_INLINE void fill_table(const Run& run, int half, PairOfLines s, Pair* table) {
-  const int n = run.size;
+// Adds the factor's digit times `weight` to `to[r]`, for some rows of codes.
+inline void add_digits(const Problem<Real>& p, const Factor& factor, int weight, Range rows,
+                       uint16_t* to) {
+  uint8_t of_code[256] = {};
+  for (int j = 0; j < factor.size; ++j) {
+    const int32_t* range = p.ranges + 3 * (factor.first + j);
+    const int end = factor.kind == Factor::ladder && j + 1 < factor.size ? range[4] : range[2] + 1;
+    std::fill(of_code + range[1], of_code + end, j + 1);
+  }
+  const uint8_t* x = static_cast<const uint8_t*>(p.x) + factor.column;
+  const int64_t columns = p.columns;
+#pragma GCC unroll 4
+  for (int64_t r = rows.begin; r < rows.end; ++r) *to++ += of_code[x[r * columns]] * weight;
+}
+
+// table[digit] = the sum of the selections of the inputs that have the value `half`.
+TREEATTN_INLINE void fill_table(const Factor& factor, int half, PairOfLines lines, Pair* table) {
+  const int n = factor.size;
+  const PairOfLines s = lines.from(factor.first);
   Pair sum{};
-  s.a += run.first, s.b += run.first;
-  if (run.kind == Run::bits) {
+  if (half) {
     table[0] = sum;
-    for (int j = 0; j < n; ++j) {
-      const Pair weight = s[j];
-      Pair* upper = table + (1 << j);
-      for (int e = 0; e < 1 << j; ++e) {
-        const Pair without = table[e];
-        if (!half) upper[e] = without;
-        (half ? upper : table)[e] = without + weight;
-      }
+    if (factor.kind == Factor::ladder) {
+      for (int j = 0; j < n; ++j) table[j + 1] = sum += s[j];
+    } else {
+      for (int j = 0; j < n; ++j) table[j + 1] = s[j];
     }
-  } else if (half) {
-    table[0] = sum;
-    for (int j = 0; j < n; ++j) table[j + 1] = run.kind == Run::ladder ? sum += s[j] : s[j];
   } else {
     table[n] = sum;
     for (int j = n - 1; j >= 0; --j) table[j] = sum += s[j];
     sum = Pair{};
-    for (int j = 1; run.kind == Run::menu && j < n; ++j) table[j + 1] += sum += s[j - 1];
+    for (int j = 1; factor.kind == Factor::menu && j < n; ++j) table[j + 1] += sum += s[j - 1];
   }
 }
 
-// The transpose of `fill_table`, which adds to `grad` and spoils the histogram.
-TREEATTN_INLINE void fold_histogram(const Run& run, int half, Pair* histogram, PairOfLines grad) {
-  const int n = run.size;
+// The transpose of `fill_table`, which adds to the gradient. The true half ignores digit 0.
+TREEATTN_INLINE void fold_histogram(const Factor& factor, int half, const Pair* histogram,
+                                    PairOfLines lines) {
+  const int n = factor.size;
+  const PairOfLines grad = lines.from(factor.first);
   Pair sum{};
-  grad.a += run.first, grad.b += run.first;
-  if (run.kind == Run::bits) {
-    for (int j = n - 1; j >= 0; --j, sum = Pair{}) {
-      for (int e = 0; e < 1 << j; ++e) {
-        const Pair lower = histogram[e], upper = histogram[e + (1 << j)];
-        sum += half ? upper : lower;
-        histogram[e] = lower + upper;
-      }
-      grad.add(j, sum);
-    }
+  if (half && factor.kind == Factor::ladder) {
+    for (int j = n - 1; j >= 0; --j) grad.add(j, sum += histogram[j + 1]);
   } else if (half) {
-    for (int j = n - 1; j >= 0; --j)
-      grad.add(j, run.kind == Run::ladder ? sum += histogram[j + 1] : histogram[j + 1]);
+    for (int j = 0; j < n; ++j) grad.add(j, histogram[j + 1]);
   } else {
     for (int j = 0; j < n; ++j) grad.add(j, sum += histogram[j]);
     sum = Pair{};
-    for (int j = n - 2; run.kind == Run::menu && j >= 0; --j) grad.add(j, sum += histogram[j + 2]);
+    for (int j = n - 2; factor.kind == Factor::menu && j >= 0; --j)
+      grad.add(j, sum += histogram[j + 2]);
   }
+}
+
+TREEATTN_INLINE void fill_table(const Run& run, int half, PairOfLines s, Pair* table) {
+  fill_table(*run.begin, half, s, table);
+  int filled = run.begin->digits();
+  for (const Factor* factor = run.begin + 1; factor < run.end; filled *= factor++->digits()) {
+    Pair own[kMostEntries / 2];
+    fill_table(*factor, half, s, own);
+    for (int digit = factor->size; digit >= half; --digit) {
+      const Pair weight = own[digit];
+      Pair* to = table + digit * filled;
+      for (int e = 0; e < filled; ++e) to[e] = table[e] + weight;
+    }
+  }
+}
+
+// This one spoils the histogram.
+TREEATTN_INLINE void fold_histogram(const Run& run, int half, Pair* histogram, PairOfLines grad) {
+  int left = run.entries;
+  for (const Factor* factor = run.end - 1; factor > run.begin; --factor) {
+    left = factor->size == 1 ? left / 2 : left / factor->digits();
+    Pair own[kMostEntries / 2];
+    for (int digit = half; digit <= factor->size; ++digit) {
+      Pair sum{};
+      for (int e = 0; e < left; ++e) {
+        const Pair count = histogram[digit * left + e];
+        sum += count;
+        if (digit) histogram[e] += count;
+      }
+      own[digit] = sum;
+    }
+    fold_histogram(*factor, half, own, grad);
+  }
+  fold_histogram(*run.begin, half, histogram, grad);
 }
 
 }  // namespace

@@ -6,39 +6,54 @@
 namespace treeattn::cpu {
 namespace {
 
-// A sum of term(0) to term(n - 1) whose error does not grow with n: four chains within each block,
-// and a compensated sum across the blocks.
+// A sum over a line whose error does not grow with its length: four chains within each block, and a
+// compensated sum across the blocks. `term(a, b)` takes a band, or a vector, of each of two lines.
 template <class Term>
-TREEATTN_INLINE Vec careful_sum(int64_t n, Term term) {
+TREEATTN_INLINE Vec careful_sum(Vec* a, Vec* b, int64_t n, Term term) {
   Vec sum{}, lost{};
-  for (int64_t i = 0; i < n;) {
-    const int64_t end = std::min(n, i + 64);
-    Vec part[4] = {};
-    for (; i + 4 <= end; i += 4)
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) part[j] += term(i + j);
-    for (; i < end; ++i) part[0] += term(i);
-    const Vec block = (part[0] + part[1]) + (part[2] + part[3]) + lost, next = sum + block;
+  const int64_t whole = n / kBand;
+  for (int64_t i = 0; i < whole;) {
+    Band part{};
+    for (const int64_t end = std::min(whole, i + 32); i < end; ++i)
+      part = part + term(bands(a)[i], bands(b)[i]);
+    const Vec block = sum_band(part) + lost, next = sum + block;
     lost = block - (next - sum);
     sum = next;
   }
-  return sum;
+  for (int64_t i = whole * kBand; i < n; ++i) lost += term(a[i], b[i]);
+  return sum + lost;
 }
 
-inline void softmax(Vec* line, int64_t n) {
-  Vec top = line[0], other = line[n - 1];
-  for (int64_t i = 1; i < n; i += 2) top = max(top, line[i]), other = max(other, line[i - 1]);
-  top = max(top, other);
-  const Vec scale = 1 / careful_sum(n, [&](int64_t i) { return line[i] = exp(line[i] - top); });
+// `v` in the form of `form`.
+TREEATTN_INLINE Vec like(const Vec&, Vec v) { return v; }
+TREEATTN_INLINE Band like(const Band&, Vec v) { return all(v); }
+
+// From `count` rows of n logits to a line of n vectors.
+template <class Rows>
+TREEATTN_INLINE void softmax(Rows logits, int64_t count, int64_t n, Vec* line) {
+  rows_to_lanes(logits, count, n, line, 1);
+  Band tops = band_of([&](int q) { return line[std::max<int64_t>(n - 1 - q, 0)]; });
+  for (int64_t i = 0; i < n / kBand; ++i) tops = max(tops, bands(line)[i]);
+  const Vec top = max(max(tops.at[0], tops.at[1]), max(tops.at[2], tops.at[3]));
+  const Vec scale = 1 / careful_sum(line, line, n, [top](auto& x, auto&) TREEATTN_LAMBDA {
+                      const auto weight = exp(x - like(x, top));
+                      x = weight;
+                      return weight;
+                    });
+#pragma GCC unroll 4
   for (int64_t i = 0; i < n; ++i) line[i] *= scale;
 }
 
-// grad_i becomes s_i (grad_i - sum_j s_j grad_j). The mean is removed twice, or its rounding error
-// would swamp the small gradient of a nearly certain selection.
-inline void softmax_backward(const Vec* s, Vec* grad, int64_t n) {
-  const Vec mean = careful_sum(n, [&](int64_t i) { return s[i] * grad[i]; });
-  const Vec rest = careful_sum(n, [&](int64_t i) { return s[i] * (grad[i] - mean); });
-  for (int64_t i = 0; i < n; ++i) grad[i] = s[i] * (grad[i] - mean - rest);
+// The logits' gradient is s_i (grad_i - sum_j s_j grad_j). The mean is removed twice, or its
+// rounding error would swamp the small gradient of a nearly certain selection.
+template <class Rows>
+TREEATTN_INLINE void softmax_backward(Vec* s, Vec* grad, int64_t n, Rows grad_logits,
+                                      int64_t count) {
+  const Vec mean = careful_sum(s, grad, n, [](auto& a, auto& b) TREEATTN_LAMBDA { return a * b; });
+  const Vec rest = careful_sum(
+      s, grad, n, [mean](auto& a, auto& b) TREEATTN_LAMBDA { return a * (b - like(b, mean)); });
+  lanes_to_rows<false>([=](int64_t i) { return s[i] * (grad[i] - mean - rest); }, n, grad_logits,
+                       count);
 }
 
 }  // namespace

@@ -11,6 +11,8 @@
 
 #include "kernels/args.h"
 
+#define TREEATTN_LAMBDA __attribute__((always_inline))
+
 #ifndef TREEATTN_VECTOR_BYTES
 #if defined(__AVX512F__)
 #define TREEATTN_VECTOR_BYTES 64
@@ -40,6 +42,11 @@ TREEATTN_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 TREEATTN_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 TREEATTN_INLINE Real* reals(Vec* v) { return reinterpret_cast<Real*>(v); }
 TREEATTN_INLINE const Real* reals(const Vec* v) { return reinterpret_cast<const Real*>(v); }
+
+template <class T>
+TREEATTN_INLINE T& at_offset(T* array, size_t bytes) {
+  return *reinterpret_cast<T*>(reinterpret_cast<char*>(array) + bytes);
+}
 
 // The first `count` lanes from memory; the others are zero.
 TREEATTN_INLINE Vec load(const Real* from, int64_t count = kLanes) {
@@ -129,7 +136,13 @@ TREEATTN_INLINE Vec sum_each(Vec (&square)[kLanes]) {
   return square[0];
 }
 
-TREEATTN_INLINE bool any(Mask mask) { return sum_lanes(mask ? splat(1) : Vec{}) != 0; }
+TREEATTN_INLINE bool any(Mask mask) {
+  uint64_t words[sizeof mask / 8], set = 0;
+  std::memcpy(words, &mask, sizeof mask);
+#pragma GCC unroll 8
+  for (uint64_t word : words) set |= word;
+  return set != 0;
+}
 
 TREEATTN_INLINE Mask first_lanes(int64_t count) {
   Mask index{};
@@ -141,41 +154,45 @@ TREEATTN_INLINE Mask first_lanes(int64_t count) {
 // `row(r)` gives the start of a row. The lanes past `count` are zero.
 template <class Rows>
 TREEATTN_INLINE void rows_to_lanes(Rows row, int64_t count, int64_t length, Vec* to, int64_t step) {
-  int64_t i = 0;
-  for (; count >= kLanes && i + kLanes <= length; i += kLanes) {
+  for (int64_t next = 0; length >= kLanes && next < length; next += kLanes) {
+    const int64_t i = std::min(next, length - kLanes);  // the last square may overlap
     Vec square[kLanes];
 #pragma GCC unroll 16
-    for (int r = 0; r < kLanes; ++r) square[r] = load(row(r) + i);
+    for (int r = 0; r < kLanes; ++r) square[r] = r < count ? load(row(r) + i) : Vec{};
     transpose(square);
 #pragma GCC unroll 16
     for (int j = 0; j < kLanes; ++j) to[(i + j) * step] = square[j];
   }
-  if (count < kLanes)
-    for (int64_t j = 0; j < length; ++j) to[j * step] = Vec{};
-  for (int r = 0; r < std::min<int64_t>(count, kLanes) && i < length; ++r) {
-    const Real* from = row(r);
-    for (int64_t j = i; j < length; ++j) reals(to + j * step)[r] = from[j];
+  for (int64_t j = 0; length < kLanes && j < length; ++j) {
+    to[j * step] = Vec{};
+    for (int r = 0; r < std::min<int64_t>(count, kLanes); ++r) reals(to + j * step)[r] = row(r)[j];
   }
 }
 
-// The reverse of `rows_to_lanes`, which overwrites the rows or adds to them.
-template <bool Add, class Rows>
-TREEATTN_INLINE void lanes_to_rows(const Vec* from, int64_t step, int64_t length, Rows row,
-                                   int64_t count) {
-  int64_t i = 0;
-  for (; count >= kLanes && i + kLanes <= length; i += kLanes) {
+// The reverse of `rows_to_lanes`, where `from(i)` gives a vector. It overwrites the rows or adds to
+// them.
+template <bool Add, class Lanes, class Rows>
+TREEATTN_INLINE void lanes_to_rows(Lanes from, int64_t length, Rows row, int64_t count) {
+  for (int64_t next = 0; length >= kLanes && next < length; next += kLanes) {
+    const int64_t i = std::min(next, length - kLanes);
     Vec square[kLanes];
 #pragma GCC unroll 16
-    for (int j = 0; j < kLanes; ++j) square[j] = from[(i + j) * step];
+    for (int j = 0; j < kLanes; ++j) square[j] = Add && i + j < next ? Vec{} : from(i + j);
     transpose(square);
 #pragma GCC unroll 16
     for (int r = 0; r < kLanes; ++r)
-      Add ? add_to(row(r) + i, square[r]) : store(row(r) + i, square[r]);
+      if (r < count) Add ? add_to(row(r) + i, square[r]) : store(row(r) + i, square[r]);
   }
-  for (int r = 0; r < std::min<int64_t>(count, kLanes) && i < length; ++r) {
-    Real* to = row(r);
-    for (int64_t j = i; j < length; ++j) to[j] = reals(from + j * step)[r] + (Add ? to[j] : 0);
+  for (int64_t j = 0; length < kLanes && j < length; ++j) {
+    const Vec lanes = from(j);
+    for (int r = 0; r < std::min<int64_t>(count, kLanes); ++r)
+      row(r)[j] = lanes[r] + (Add ? row(r)[j] : 0);
   }
+}
+
+// Vectors at a fixed distance, for `lanes_to_rows`.
+TREEATTN_INLINE auto spaced(const Vec* first, int64_t step) {
+  return [=](int64_t i) { return first[i * step]; };
 }
 
 // Rows at a fixed distance, for the two functions above.
@@ -184,22 +201,64 @@ TREEATTN_INLINE auto strided(T* first, int64_t stride) {
   return [=](int64_t r) { return first + r * stride; };
 }
 
-// Uninitialised lines of vectors. The stride is an odd number of cache lines, so that a walk across
-// the lines does not keep to a few cache sets.
+// Four vectors that go through the same steps together, which hides each step's latency.
+constexpr int kBand = 4;
+struct Band {
+  Vec at[kBand];
+
+  // GCC would copy a plain struct through memory, in pieces smaller than a vector.
+  Band() = default;
+  TREEATTN_INLINE Band(Vec a, Vec b, Vec c, Vec d) : at{a, b, c, d} {}
+  TREEATTN_INLINE Band(const Band& b) : Band(b.at[0], b.at[1], b.at[2], b.at[3]) {}
+  TREEATTN_INLINE Band& operator=(const Band& b) {
+    at[0] = b.at[0], at[1] = b.at[1], at[2] = b.at[2], at[3] = b.at[3];
+    return *this;
+  }
+};
+
+template <class Function>
+TREEATTN_INLINE Band band_of(Function of) {
+  return {of(0), of(1), of(2), of(3)};
+}
+
+TREEATTN_INLINE Band all(Vec v) { return {v, v, v, v}; }
+TREEATTN_INLINE Band all(Real value) { return all(splat(value)); }
+TREEATTN_INLINE Band* bands(Vec* v) { return reinterpret_cast<Band*>(v); }
+TREEATTN_INLINE Vec sum_band(const Band& a) { return (a.at[0] + a.at[1]) + (a.at[2] + a.at[3]); }
+
+#define TREEATTN_FOR_BANDS(name, expression)                         \
+  TREEATTN_INLINE Band name(const Band& first, const Band& second) { \
+    return band_of([&](int q) {                                      \
+      const Vec a = first.at[q], b = second.at[q];                   \
+      return expression;                                             \
+    });                                                              \
+  }
+TREEATTN_FOR_BANDS(operator+, (a + b))
+TREEATTN_FOR_BANDS(operator-, (a - b))
+TREEATTN_FOR_BANDS(operator*, (a * b))
+TREEATTN_FOR_BANDS(operator/, (a / b))
+TREEATTN_FOR_BANDS(min, min(a, b))
+TREEATTN_FOR_BANDS(max, max(a, b))
+
+// Uninitialised lines of vectors, in memory of their own or in `memory`. The stride is an odd
+// number of cache lines, so that a walk across the lines does not keep to a few cache sets.
 class Plane {
  public:
   Plane() = default;
-  Plane(int64_t lines, int64_t length)
+  Plane(int64_t lines, int64_t length, Vec* memory = nullptr)
       : lines_(lines),
-        stride_((ceil_div(length, kPerLine) | 1) * kPerLine),
-        data_(new CacheLine[lines * stride_ / kPerLine]) {}
+        stride_(stride_of(length)),
+        own_(memory ? nullptr : new CacheLine[lines * stride_ / kPerLine]),
+        data_(memory ? memory : reinterpret_cast<Vec*>(own_.get())) {}
 
-  Vec* operator[](int64_t line) const {
-    return reinterpret_cast<Vec*>(data_.get()) + line * stride_;
-  }
+  static int64_t stride_of(int64_t length) { return (ceil_div(length, kPerLine) | 1) * kPerLine; }
+
+  Vec* operator[](int64_t line) const { return data_ + line * stride_; }
   int64_t stride() const { return stride_; }
   bool empty() const { return !data_; }
-  void clear() { std::fill_n((*this)[0], lines_ * stride_, Vec{}); }
+  void fill(Real value) const { std::fill_n(data_, lines_ * stride_, splat(value)); }
+  // Its lines from `first` on, as rows of numbers.
+  auto rows(int64_t first) const { return strided(reals((*this)[first]), stride_ * kLanes); }
 
  private:
   static constexpr int kPerLine = 64 / sizeof(Vec);
@@ -207,7 +266,8 @@ class Plane {
     Vec v[kPerLine];
   };
   int64_t lines_ = 0, stride_ = 0;
-  std::unique_ptr<CacheLine[]> data_;
+  std::unique_ptr<CacheLine[]> own_;
+  Vec* data_ = nullptr;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// exp, log and the sigmoid on vectors. Each passes NaN on, and is within 2 ulp over its range.
+// exp, log and the sigmoid on vectors. Each passes NaN on, and is within 3 ulp over its range.
 #pragma once
 
 #include "kernels/cpu/vec.h"
@@ -24,23 +24,27 @@ template <>
 constexpr double kInverseFactorial<0> = 1;
 
 template <int Term, int Last>
-TREEATTN_INLINE Vec exp_series(Vec r) {
+TREEATTN_INLINE Band exp_series(const Band& r) {
   if constexpr (Term == Last) {
-    return splat(Real(kInverseFactorial<Term>));
+    return all(kInverseFactorial<Term>);
   } else {
-    return Real(kInverseFactorial<Term>) + r * exp_series<Term + 1, Last>(r);
+    return all(kInverseFactorial<Term>) + r * exp_series<Term + 1, Last>(r);
   }
 }
 
-// For x up to 88 (709 in float64). A result below the smallest normal number is zero.
-TREEATTN_INLINE Vec exp(Vec x) {
+// For x up to 88 (709 in float64). A result below the smallest normal number may be zero.
+TREEATTN_INLINE Band exp(const Band& exponent) {
   constexpr Real kLn2Head = 0.693359375,
                  kLn2Tail = kSingle ? kLn2 - 0.693359375 : -2.121944400546905827679e-4;
-  const Vec shifted = x * Real(1 / kLn2) + kRounder, n = shifted - kRounder;
-  const Vec r = x - n * kLn2Head - n * kLn2Tail;
-  const Vec power = Vec((Mask(shifted) + kExponentBias) << kFractionBits);
-  return x < Real((1 - kExponentBias) * kLn2) ? Vec{} : exp_series<0, kSingle ? 7 : 13>(r) * power;
+  const Band x = max(all(-kExponentBias * kLn2), exponent), rounder = all(kRounder + kExponentBias);
+  const Band shifted = x * all(1 / kLn2) + rounder, n = shifted - rounder;
+  const Band r = x - n * all(kLn2Head) - n * all(kLn2Tail);
+  const Band power = band_of([&](int q) { return Vec(Mask(shifted.at[q]) << kFractionBits); });
+  return exp_series<0, kSingle ? 6 : 13>(r) * power;
 }
+
+// Alone, a vector takes the same steps: the compiler drops the other three.
+TREEATTN_INLINE Vec exp(Vec x) { return exp(all(x)).at[0]; }
 
 // For positive, normal x: e ln 2 + 2 atanh((m - 1) / (m + 1)), with m within a factor √2 of 1.
 TREEATTN_INLINE Vec log(Vec x) {
@@ -51,6 +55,10 @@ TREEATTN_INLINE Vec log(Vec x) {
   for (int n = kSingle ? 9 : 21; n > 0; n -= 2) series = series * square + Real(2.0 / n);
   const Vec exponent = Vec(Mask(splat(kRounder)) + e) - kRounder;
   return series * s + (exponent * Real(kLn2) + (x - x));
+}
+
+TREEATTN_INLINE Band log(const Band& x) {
+  return {log(x.at[0]), log(x.at[1]), log(x.at[2]), log(x.at[3])};
 }
 
 TREEATTN_INLINE Belief<Vec> sigmoid(Vec logit) {

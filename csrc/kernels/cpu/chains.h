@@ -1,0 +1,169 @@
+// The negate and compare steps for one vector of nodes, with nodes in the lanes. Branches have rows
+// in the lanes, so each square of rows and nodes is transposed on its way.
+#pragma once
+
+#include "kernels/cpu/source.h"
+
+namespace treeattn::cpu {
+namespace {
+
+// Lines over the rows of a tile, one for each slot.
+struct SlotLines {
+  Vec* first;
+  int64_t stride;
+
+  SlotLines(const Plane& plane, int64_t line) : first(plane[line]), stride(plane.stride()) {}
+  Vec* operator[](int slot) const { return first + slot * stride; }
+};
+
+class Chains {
+ public:
+  Chains(const Slot<Vec>* slots, int count, int64_t first_node, const Tile& tile)
+      : slots_(slots), last_(count - 1), first_node_(first_node), rows_(tile.padded_rows()) {}
+
+  void forward(SlotLines yes, const Branches& branches) const {
+    const Slot<Vec> last = slots_[last_];
+    for (int64_t r = 0; r < rows_; r += kLanes) {
+      Vec right[kLanes];
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) right[j] = last_verdict(last, yes[last_][r + j]);
+      for (int k = last_ - 1; k >= 0; --k)
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j) right[j] = compare_yes(slots_[k], yes[k][r + j], right[j]);
+      put(right, branches.right(first_node_) + r / kLanes, branches.node_stride());
+    }
+  }
+
+  void forward(SlotLines no, SlotLines yes, const Branches& branches) const {
+    for (int64_t r = 0; r < rows_; r += kLanes) {
+      Vec left[kLanes], right[kLanes];
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) left[j] = Vec{}, right[j] = splat(1);
+      for (int k = last_; k >= 0; --k) {
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j) {
+          const Belief<Vec> verdict =
+              compare(slots_[k], {no[k][r + j], yes[k][r + j]}, {left[j], right[j]});
+          left[j] = verdict.no, right[j] = verdict.yes;
+        }
+      }
+      put(left, branches.left(first_node_) + r / kLanes, branches.node_stride());
+      put(right, branches.right(first_node_) + r / kLanes, branches.node_stride());
+    }
+  }
+
+  // `compare_backward` with each false half written as one minus the true. `grad_y` may be `yes`.
+  void backward(SlotLines yes, const Branches& grad_branches, SlotLines grad_y,
+                Moments<Vec>* moments) const {
+    // The sums of the gradient alone, and times y, rest, or both.
+    struct Sums {
+      Vec alone, y, rest, both;
+    } sums[kMaxSlots];
+    std::fill_n(sums, last_ + 1, Sums{});
+    Vec rest[kMaxSlots][kStrip], grad[kStrip];
+    for (int64_t r = 0; r < rows_; r += kStrip) {
+      const int count = std::min<int64_t>(kStrip, rows_ - r);
+      get(grad_branches, r, count, grad);
+      for (int k = last_; k > 0; --k) {
+        const Slot<Vec> slot = slots_[k];
+        const Vec* y = yes[k] + r;
+        if (k == last_) {
+          each_row(count, [&](int j) { rest[k - 1][j] = last_verdict(slot, y[j]); });
+        } else {
+          each_row(count, [&](int j) { rest[k - 1][j] = compare_yes(slot, y[j], rest[k][j]); });
+        }
+      }
+      for (int k = 0; k <= last_; ++k) {
+        const Slot<Vec>& slot = slots_[k];
+        const Vec win = slope(slot.win), tie = slope(slot.tie), tie_at_no = slot.tie[0];
+        const Vec* ys = yes[k] + r;
+        Vec* to = grad_y[k] + r;
+        Sums s = sums[k];
+        if (k < last_) {
+          each_row(count, [&](int j) {
+            const Vec y = ys[j], g = grad[j], with_rest = g * rest[k][j];
+            s = {s.alone + g, s.y + g * y, s.rest + with_rest, s.both + with_rest * y};
+            to[j] = g * win + with_rest * tie;
+            grad[j] = g * (tie_at_no + tie * y);
+          });
+        } else {
+          each_row(count, [&](int j) {
+            const Vec g = grad[j];
+            s.alone += g, s.y += g * ys[j];
+            to[j] = g * (win + tie);
+          });
+          s.rest = s.alone, s.both = s.y;
+        }
+        sums[k] = s;
+      }
+    }
+    for (int k = 0; k <= last_; ++k) {
+      const Sums& s = sums[k];
+      add({{{(s.alone - s.rest) - (s.y - s.both), s.rest - s.both}, {s.y - s.both, s.both}}},
+          moments[k]);
+    }
+  }
+
+  void backward(SlotLines no, SlotLines yes, const Branches& grad_branches, SlotLines grad_y,
+                Moments<Vec>* moments) const {
+    Belief<Vec> rest[kMaxSlots][kLanes];
+    Vec grad[kLanes];
+    Moments<Vec> sums[kMaxSlots];
+    std::fill_n(sums, last_ + 1, Moments<Vec>{});
+    std::fill_n(rest[last_], kLanes, Belief<Vec>{Vec{}, splat(1)});
+    for (int64_t r = 0; r < rows_; r += kLanes) {
+      get(grad_branches, r, kLanes, grad);
+      for (int k = last_; k > 0; --k) {
+        const Slot<Vec> slot = slots_[k];
+        each_row(kLanes, [&](int j) {
+          rest[k - 1][j] = compare(slot, {no[k][r + j], yes[k][r + j]}, rest[k][j]);
+        });
+      }
+      for (int k = 0; k <= last_; ++k) {
+        const Slot<Vec> slot = slots_[k];
+        Moments<Vec> s = sums[k];
+        each_row(kLanes, [&](int j) {
+          grad_y[k][r + j] =
+              compare_backward(slot, {no[k][r + j], yes[k][r + j]}, rest[k][j], grad[j], s);
+        });
+        sums[k] = s;
+      }
+    }
+    for (int k = 0; k <= last_; ++k) add(sums[k], moments[k]);
+  }
+
+ private:
+  TREEATTN_INLINE static Vec slope(const Vec (&given)[2]) { return given[1] - given[0]; }
+
+  // `compare_yes` where the rest is certainly true.
+  TREEATTN_INLINE static Vec last_verdict(const Slot<Vec>& slot, Vec y) {
+    return (slot.win[0] + slot.tie[0]) + (slope(slot.win) + slope(slot.tie)) * y;
+  }
+
+  template <class Visit>
+  TREEATTN_INLINE static void each_row(int count, Visit visit) {
+    for (int j = 0; j < count; j += 2) visit(j), visit(j + 1);
+  }
+
+  TREEATTN_INLINE static void add(const Moments<Vec>& sums, Moments<Vec>& to) {
+    for (int i = 0; i < 4; ++i) to.at[i / 2][i % 2] += sums.at[i / 2][i % 2];
+  }
+
+  TREEATTN_INLINE static void put(Vec (&rows)[kLanes], Vec* to, int64_t stride) {
+    transpose(rows);
+#pragma GCC unroll 16
+    for (int j = 0; j < kLanes; ++j) to[j * stride] = rows[j];
+  }
+
+  TREEATTN_INLINE void get(const Branches& grad, int64_t row, int count, Vec* to) const {
+    const Real* from = reals(grad.right(first_node_)) + row;
+    rows_to_lanes(strided(from, grad.node_stride() * kLanes), kLanes, count, to, 1);
+  }
+
+  const Slot<Vec>* slots_;
+  const int last_;
+  const int64_t first_node_, rows_;
+};
+
+}  // namespace
+}  // namespace treeattn::cpu

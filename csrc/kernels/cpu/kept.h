@@ -1,0 +1,67 @@
+// The layout of a memo: a stamp, then for each group its selections and, where they are cheaper to
+// store than to recompute, the truth of its slots in each tile.
+#pragma once
+
+#include <array>
+
+#include "kernels/cpu/plan.h"
+
+namespace treeattn::cpu {
+namespace {
+
+class Kept {
+ public:
+  Kept(const Problem<Real>& p, const Plan& plan, const Memo& memo)
+      : p_(p),
+        plan_(plan),
+        per_selection_(plan.largest.slot_vectors * Plane::stride_of(p.inputs)),
+        per_truth_(plan.largest.slot_vectors * Plane::stride_of(plan.tile_rows)) {
+    if (bytes() > most_bytes(plan.select_cost())) per_truth_ = 0;
+    if (bytes() > kMostBytes || p.input == Input::branches) return;
+    // The threads or the instruction set may have changed since the forward pass.
+    const Stamp stamp{kLanes, plan.tile_rows, plan.largest.trees, plan.tree_parts};
+    char* data = static_cast<char*>(memo.allocate ? memo.allocate(bytes()) : memo.data);
+    if (!data || reinterpret_cast<uintptr_t>(data) % 64 != 0) return;
+    if (memo.allocate) {
+      std::memcpy(data, &stamp, sizeof stamp);
+    } else if (memo.bytes != bytes() || std::memcmp(data, &stamp, sizeof stamp) != 0) {
+      return;
+    }
+    data_ = reinterpret_cast<Vec*>(data + sizeof stamp);
+  }
+
+  // Each is empty if it is not kept.
+  Plane selection(const Group& group) const {
+    return data_ ? Plane(group.slot_vectors, p_.inputs, start(group)) : Plane();
+  }
+
+  Plane truth(const Group& group, const Tile& tile) const {
+    if (!data_ || !per_truth_) return {};
+    return {group.slot_vectors, plan_.tile_rows,
+            start(group) + per_selection_ + tile.index * per_truth_};
+  }
+
+ private:
+  using Stamp = std::array<int64_t, 8>;
+  static constexpr int64_t kMostBytes = 256 << 20;
+
+  // A small memo stays in the cache and is reused by the allocator. A large one comes as fresh
+  // pages from the system, which cost as much as some forty lookups.
+  static int64_t most_bytes(double select_cost) {
+    return select_cost < 4 ? 0 : select_cost < 64 ? 28 << 20 : kMostBytes;
+  }
+
+  int64_t per_group() const { return per_selection_ + plan_.tiles * per_truth_; }
+  int64_t bytes() const {
+    return sizeof(Stamp) + plan_.tree_parts * plan_.groups_per_part * per_group() * sizeof(Vec);
+  }
+  Vec* start(const Group& group) const { return data_ + group.index * per_group(); }
+
+  const Problem<Real>& p_;
+  const Plan& plan_;
+  int64_t per_selection_, per_truth_;  // vectors
+  Vec* data_ = nullptr;
+};
+
+}  // namespace
+}  // namespace treeattn::cpu
