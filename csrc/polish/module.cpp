@@ -15,7 +15,7 @@ PYBIND11_MODULE(_polish, module) {
                          const Array<float>& target, const Array<float>& weight,
                          Array<int32_t> input, Array<bool> negate, Array<bool> boundary,
                          Array<int32_t> levels, const Array<float>& step, const Array<float>& bias,
-                         int32_t lowest, int32_t highest, double change, double keep) {
+                         int32_t lowest, int32_t highest, double change, double keep, uint32_t seed) {
     const Rows rows{codes.shape(0), codes.shape(1),          ranges.shape(0), codes.data(),
                     ranges.data(),  static_cast<Loss>(loss), target.data(),   weight.data()};
     const Trees trees{input.shape(0),
@@ -31,6 +31,6 @@ PYBIND11_MODULE(_polish, module) {
                       lowest,
                       highest};
     py::gil_scoped_release released;
-    sweep(rows, trees, {change, keep});
+    sweep(rows, trees, {change, keep}, seed);
   });
 }

@@ -1,6 +1,7 @@
 #include "polish/polish.h"
 
 #include <numeric>
+#include <random>
 #include <tuple>
 
 #include "polish/scores.h"
@@ -27,10 +28,11 @@ struct Visits {
 
 class Sweep {
  public:
-  Sweep(const Rows& rows, const Trees& trees, Prices prices)
+  Sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed)
       : rows_(rows),
         trees_(trees),
         prices_(prices),
+        random_(seed),
         scores_(rows, trees),
         visits_(rows.count),
         offsets_(rows.columns + 1) {
@@ -76,6 +78,11 @@ class Sweep {
       right = literal(row, at) + right > trees_.boundary[at];
     return right;
   }
+  int64_t length(int64_t node) const {
+    int64_t length = trees_.slots;
+    while (length > 0 && !trees_.boundary[slot(node, length - 1)]) --length;
+    return length;
+  }
   int32_t walk(int64_t row, int64_t node) const {
     while (node < trees_.nodes) node = 2 * node + 1 + chain(row, node);
     return static_cast<int32_t>(node - trees_.nodes);
@@ -84,6 +91,7 @@ class Sweep {
   // Each visit arrives with its present leaf and cost on the side that `right` names.
   void descend(int64_t node, Visits visits) {
     if (node >= trees_.nodes) return refit_leaf(node - trees_.nodes, visits);
+    if (length(node) == 0) offer_branch(node);
     for (Visit& v : visits) {
       const bool right = chain(v.row, node);
       v.leaf[right] = v.leaf[v.right], v.cost[right] = v.cost[v.right];
@@ -165,8 +173,7 @@ class Sweep {
   // go left gets its left subtree on the right, and then this returns true.
   bool prune_chain(int64_t node, Visits visits) {
     bool* boundary = trees_.boundary + slot(node, 0);
-    int64_t length = trees_.slots;
-    while (length > 0 && !boundary[length - 1]) --length;
+    const int64_t length = this->length(node);
     if (length == 0) return false;
     // What the rows lose that the first k slots send right, and those that they leave open.
     std::vector<double> decided(length + 1), open(length + 1);
@@ -195,15 +202,25 @@ class Sweep {
     return best_length == 0;
   }
 
-  void copy_subtree(int64_t from, int64_t to) {
+  // A node that always goes right gets a left subtree like its right one, with one output shifted.
+  // If some rows are better off there, the search for a chain finds them.
+  void offer_branch(int64_t node) {
+    const int64_t output = random_() % trees_.outputs;
+    const int32_t size = 1 + random_() % ((trees_.highest - trees_.lowest + 1) / 2);
+    copy_subtree(2 * node + 2, 2 * node + 1, output, random_() % 2 ? size : -size);
+  }
+
+  void copy_subtree(int64_t from, int64_t to, int64_t output = 0, int32_t shift = 0) {
     if (from >= trees_.nodes) {
-      std::copy_n(levels(from - trees_.nodes), trees_.outputs, levels(to - trees_.nodes));
+      int32_t* copy = levels(to - trees_.nodes);
+      std::copy_n(levels(from - trees_.nodes), trees_.outputs, copy);
+      copy[output] = std::clamp(copy[output] + shift, trees_.lowest, trees_.highest);
       return scores_.read_leaf(tree_, to - trees_.nodes);
     }
     std::copy_n(trees_.input + slot(from, 0), trees_.slots, trees_.input + slot(to, 0));
     std::copy_n(trees_.negate + slot(from, 0), trees_.slots, trees_.negate + slot(to, 0));
     std::copy_n(trees_.boundary + slot(from, 0), trees_.slots, trees_.boundary + slot(to, 0));
-    for (const int side : {1, 2}) copy_subtree(2 * from + side, 2 * to + side);
+    for (const int side : {1, 2}) copy_subtree(2 * from + side, 2 * to + side, output, shift);
   }
 
   int32_t* levels(int64_t leaf) const {
@@ -239,6 +256,7 @@ class Sweep {
   const Rows& rows_;
   const Trees& trees_;
   const Prices prices_;
+  std::mt19937 random_;
   Scores scores_;
   int64_t tree_ = 0;
   std::vector<Visit> visits_;
@@ -249,8 +267,8 @@ class Sweep {
 
 }  // namespace
 
-void sweep(const Rows& rows, const Trees& trees, Prices prices) {
-  Sweep(rows, trees, prices).run();
+void sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed) {
+  Sweep(rows, trees, prices, seed).run();
 }
 
 }  // namespace treeattn::polish

@@ -40,6 +40,6 @@ struct Prices {
 };
 
 // Visits each slot and leaf value once, and gives it its best setting with all others fixed.
-void sweep(const Rows& rows, const Trees& trees, Prices prices);
+void sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed);
 
 }  // namespace treeattn::polish
