@@ -23,14 +23,19 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
           "${CMAKE_CUDA_COMPILER_VERSION}. CMAKE_ARGS=-DTREEATTN_CUDA=OFF builds without them.")
 endif()
 
-add_library(treeattn_cuda STATIC
-  csrc/kernels/cuda/device.cu
-  csrc/kernels/cuda/kernels.cu
-  csrc/kernels/cuda/predict.cu)
-target_include_directories(treeattn_cuda PRIVATE csrc csrc/include)
-target_compile_options(treeattn_cuda PRIVATE --threads=0 -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra)
+function(add_cuda_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE csrc csrc/include)
+  target_compile_options(${name} PRIVATE -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra)
+  target_link_libraries(treeattn_ops PRIVATE ${name})
+endfunction()
 
-target_link_libraries(treeattn_ops PRIVATE treeattn_cuda)
+add_cuda_objects(treeattn_cuda csrc/kernels/cuda/device.cu csrc/kernels/cuda/predict.cu)
+foreach(real float double)
+  add_cuda_objects(treeattn_cuda_${real} csrc/kernels/cuda/kernels.cu)
+  target_compile_definitions(treeattn_cuda_${real} PRIVATE TREEATTN_REAL=${real})
+endforeach()
+
 target_compile_definitions(treeattn_ops PRIVATE TREEATTN_WITH_CUDA)
 # Torch's own CUDA runtime may be another version; neither must see the other's symbols.
 target_link_options(treeattn_ops PRIVATE LINKER:--exclude-libs,ALL)

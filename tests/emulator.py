@@ -1,4 +1,4 @@
-"""Runs the CUDA training kernels on the CPU, through the shim in cuda_shim/."""
+"""Runs the CUDA kernels and their launch code on the CPU, through the shim in cuda_shim/."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 CSRC = Path(__file__).parents[1] / "csrc"
+KERNELS = CSRC / "kernels/cuda"
 SHIM = Path(__file__).with_name("cuda_shim")
 
 # As in csrc/kernels/args.h.
@@ -17,18 +18,19 @@ READS = {"logsum": 0, "label": 0, "mean": 1, "attention": 2}
 PARAMETERS = ("select", "negate", "boundary", "leaves")
 
 
-def build(compiler, program, *sources, flags=("-fsanitize=address",)):
-    """Compiles sources, .cu among them, with the shim in the place of the CUDA runtime."""
-    sources = (*sources, CSRC / "kernels/cuda/device.cu", SHIM / "shim.cpp")
+def compile_(compiler, output, *arguments):
+    """Compiles under AddressSanitizer, with the shim in the place of the CUDA runtime."""
     warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
-    options = ["-std=c++17", "-O1", "-fno-strict-aliasing", f"-I{SHIM}", f"-I{CSRC}", *flags]
-    subprocess.run([compiler, *warnings, *options, "-xc++", *sources, "-o", program], check=True)
-    return program
+    options = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fsanitize=address,alignment"]
+    options += ["-fno-sanitize-recover=all"]
+    includes = [f"-I{folder}" for folder in (SHIM, CSRC, CSRC / "include")]
+    subprocess.run([compiler, *warnings, *options, *arguments, *includes, "-o", output], check=True)
+    return output
 
 
 @dataclass(frozen=True)
 class Emulator:
-    """An emulated device. `program` is built from cuda_shim/train.cpp."""
+    """An emulated device. `program` is cuda_shim/train.cpp or cuda_shim/predict.cpp, built."""
 
     program: Path
     order: str = "random"
@@ -42,10 +44,14 @@ class Emulator:
         names = [name for name, v in t.items() if v.requires_grad]
         return _Kernels.apply(self, sample, t, names, *(t[name] for name in names))
 
-    def run(self, sample, arrays, results, **numbers):
-        """One pass. `results` has the shapes of the arrays that it must overwrite."""
+    def predict(self, x, model, outputs):
+        """Like `torch.ops.treeattn.predict`."""
+        scores = {"scores": torch.full((len(x), outputs), -1, dtype=torch.int32)}
+        return self.run({"x": x, "model": model}, scores, rows=len(x), nbytes=len(model))[0]
+
+    def train(self, sample, arrays, shapes, **numbers):
+        """One pass. `shapes` are those of the arrays that it must overwrite."""
         real = next(arrays[name] for name in PARAMETERS if name in arrays)
-        arrays = arrays | {name: real.new_full(shape, torch.nan) for name, shape in results.items()}
         gated = sample.input != "branches"
         numbers |= {
             "input": INPUTS[sample.input],
@@ -59,9 +65,12 @@ class Emulator:
             "trees": sample.trees,
             "outputs": _outputs(sample),
             "real_bytes": real.itemsize,
-            "chunk_bytes": self.chunk_bytes,
-            "sanitized": self.sanitized,
         }
+        results = {name: real.new_full(shape, torch.nan) for name, shape in shapes.items()}
+        return self.run(arrays, results, **numbers)
+
+    def run(self, arrays, results, **numbers):
+        numbers |= {"chunk_bytes": self.chunk_bytes, "sanitized": self.sanitized}
         environment = os.environ | {
             "SHIM_ORDER": self.order,
             "SHIM_MULTIPROCESSORS": str(self.multiprocessors),
@@ -69,14 +78,14 @@ class Emulator:
             "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         }
         with tempfile.TemporaryDirectory() as folder:
-            for name, array in arrays.items():
-                array.detach().numpy().tofile(Path(folder, name))
+            for name, array in (arrays | results).items():
+                array.detach().contiguous().numpy().tofile(Path(folder, name))
             command = [self.program, *(f"{name}={int(n)}" for name, n in numbers.items())]
             subprocess.run(command, cwd=folder, env=environment, check=True)
-            for name in results:
+            for name, array in results.items():
                 with open(Path(folder, name), "rb") as file:
-                    file.readinto(arrays[name].view(-1).numpy())
-        return tuple(arrays[name] for name in results)
+                    file.readinto(array.view(-1).numpy())
+        return tuple(results.values())
 
 
 def _joins(sample):
@@ -92,15 +101,16 @@ class _Kernels(torch.autograd.Function):
     def forward(ctx, emulator, sample, t, names, *_):
         ctx.call = emulator, sample, t, names
         trees = () if _joins(sample) else (sample.trees,)
-        results = {"out": (sample.rows, *trees, _outputs(sample))}
+        shapes = {"out": (sample.rows, *trees, _outputs(sample))}
         if "select" in t and "leaves" in t:
-            results["share"] = t["leaves"].shape[:2]
-        return emulator.run(sample, t, results)
+            shapes["share"] = t["leaves"].shape[:2]
+        return emulator.train(sample, t, shapes, backward=False)
 
     @staticmethod
     def backward(ctx, *grads):
         emulator, sample, t, names = ctx.call
         arrays = t | dict(zip(("grad_out", "grad_share"), grads, strict=False))
-        results = {f"grad_{'x' if n == 'position' else n}": t[n].shape for n in names}
-        x_columns = results.get("grad_x", (0, 0))[1]
-        return (None,) * 4 + emulator.run(sample, arrays, results, x_columns=x_columns)
+        shapes = {f"grad_{'x' if n == 'position' else n}": t[n].shape for n in names}
+        columns = shapes.get("grad_x", (0, 0))[1]
+        results = emulator.train(sample, arrays, shapes, backward=True, x_columns=columns)
+        return (None,) * 4 + results

@@ -91,6 +91,8 @@ inline unsigned atomicOr(unsigned* word, unsigned bits) {
   return old;
 }
 
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int __ffs(int word) { return __builtin_ffs(word); }
 inline int __clz(int word) { return word == 0 ? 32 : __builtin_clz(word); }
 
 inline unsigned __float_as_uint(float value) {

@@ -189,14 +189,22 @@ __device__ __forceinline__ bool ascends(const Pass<Real>& p, int64_t i) {
   return below[0] == above[0] && below[1] < above[1] && below[2] == 255 && above[2] == 255;
 }
 
+// The whole warp looks for the column's thresholds, among 32 inputs at a time.
 template <class Real>
 __device__ __forceinline__ Real slope(const Pass<Real>& p, int64_t row, int64_t column) {
   Real sum = 0;
-  for (int64_t i = 0; i < p.inputs; ++i) {
-    if (p.ranges[3 * i] != column || p.ranges[3 * i + 2] != 255) continue;
-    const bool next_to_code = p.holds(row, i) ? !ascends(p, i) || !p.holds(row, i + 1)
-                                              : !ascends(p, i - 1) || p.holds(row, i - 1);
-    if (next_to_code) sum += truth_gradient(p, row, i);
+  for (int64_t first = 0; first < p.inputs; first += kWarp) {
+    const int64_t own = first + lane_index();
+    const bool wanted =
+        own < p.inputs && p.ranges[3 * own] == column && p.ranges[3 * own + 2] == 255;
+    for (uint32_t found = __ballot_sync(kAllLanes, wanted); found; found &= found - 1) {
+      const int64_t i = first + __ffs(found) - 1;
+      const uint32_t* bits = p.bits + row / kTile * p.input_lines() + i;
+      const auto holds = [&](int offset) { return bits[offset] >> lane_index() & 1; };
+      const bool next_to_code =
+          holds(0) ? !ascends(p, i) || !holds(1) : !ascends(p, i - 1) || holds(-1);
+      if (next_to_code) sum += truth_gradient(p, row, i);
+    }
   }
   return sum / 2;
 }
@@ -206,11 +214,13 @@ template <class Real>
 __global__ void inputs_backward(const Pass<Real> p) {
   const int64_t tile = warp_index() / p.grad.x_columns, column = warp_index() % p.grad.x_columns;
   const int64_t row = tile * kTile + lane_index(), at = row * p.grad.x_columns + column;
-  if (row >= p.rows) return;
+  if (tile >= p.tiles) return;
   if (p.input == Input::codes) {
-    p.grad.x[at] = slope(p, row, column);
+    const Real grad = slope(p, row, column);
+    if (row < p.rows) p.grad.x[at] = grad;
     return;
   }
+  if (row >= p.rows) return;
   const Belief<Real> x =
       unpack(p.beliefs[(tile * p.input_lines() + column) * kTile + lane_index()]);
   const Real grad = x.no * x.yes * truth_gradient(p, row, column);

@@ -93,7 +93,8 @@ struct Pass : Problem<Real> {
   unsigned char* wide_scratch;
   int wide_blocks;
 
-  Parts<Real> shares, select_grads, negate_grads, boundary_grads, leaf_grads;
+  Parts<Real> select_grads, negate_grads, boundary_grads;
+  Parts<Real> leaf_sums;  // a part for each tile: the shares, or the leaves' gradients
 
   TREEATTN_INLINE bool has_gate() const { return this->input != Input::branches; }
   TREEATTN_INLINE bool certain() const { return this->input != Input::beliefs; }
@@ -101,6 +102,11 @@ struct Pass : Problem<Real> {
   TREEATTN_INLINE int64_t slot_lines() const { return groups * this->slots * kGroup; }
   TREEATTN_INLINE int64_t input_lines() const { return steps * kStep; }
   TREEATTN_INLINE int64_t subtrees() const { return this->n_leaves() >> subtree_depth; }
+  TREEATTN_INLINE bool tiled() const { return subtree_depth < this->depth; }
+  // The gradient of a mean does not depend on it, and only given branches can have it flagged.
+  TREEATTN_INLINE bool needs_sums() const {
+    return !backward || this->read != Read::mean || !has_gate();
+  }
 
   // The nodes of a group are adjacent for each slot, so that they make the rows of a matrix.
   __device__ int64_t slot_line(int64_t node, int slot) const {
@@ -131,13 +137,17 @@ struct Pass : Problem<Real> {
     return tile_sums(subtree, row / kTile, tree) + int(row % kTile) * width;
   }
 
+  __device__ uint32_t& flags_of(int64_t tile, int64_t tree) const {
+    return flags[tile * this->trees + tree];
+  }
+
   __device__ bool flagged(int64_t row, int64_t tree) const {
-    return flags[row / kTile * this->trees + tree] >> (row % kTile) & 1;
+    return flags_of(row / kTile, tree) >> (row % kTile) & 1;
   }
 
   __device__ void flag(int64_t row, int64_t tree) const {
     if (flagged(row, tree)) return;
-    atomicOr(&flags[row / kTile * this->trees + tree], 1u << (row % kTile));
+    atomicOr(&flags_of(row / kTile, tree), 1u << (row % kTile));
     atomicOr(any_flag, 1u);
   }
 

@@ -10,7 +10,7 @@
 
 namespace treeattn::cuda {
 
-constexpr int kMostTiles = 1 << 15;  // in a chunk; so many fill any device
+constexpr int kMostTiles = 1 << 15;  // in a chunk; so many fill any device, and its rows are ints
 
 inline int subtree_threads(int depth) { return std::clamp(8 << depth, kWarp, kMaxSubtreeThreads); }
 
@@ -49,7 +49,7 @@ void lay_out_rows(Pass<Real>& p, Arena& arena) {
   arena.add(p.selected_grad, p.backward ? rows * p.slot_lines() : 0);
   arena.add(p.branches, rows * p.groups * kGroup);
   arena.add(p.sums, p.leaves ? pairs * p.subtrees() * p.width : 0);
-  arena.add(p.root_grads[0], p.backward && p.subtrees() > 1 ? pairs * p.subtrees() : 0);
+  arena.add(p.root_grads[0], p.backward && p.tiled() ? pairs * p.subtrees() : 0);
   arena.add(p.root_grads[1], p.backward ? pairs * (p.subtrees() >> p.subtree_depth) : 0);
   arena.add(p.truth_grad, p.truth_parts * rows * p.input_lines());
   arena.add(p.exact, p.leaves && !p.backward ? pairs * p.outputs : 0);
@@ -60,10 +60,8 @@ template <class Real>
 void lay_out_sums(Pass<Real>& p, Arena& arena) {
   arena.add(p.any_flag, 1);
   arena.add(p.flags, ceil_div(p.rows, kTile) * p.trees);
-  for (Parts<Real>* parts :
-       {&p.shares, &p.select_grads, &p.negate_grads, &p.boundary_grads, &p.leaf_grads}) {
-    arena.add(parts->data, parts->size * parts->count);
-  }
+  const auto add = [&](Parts<Real>& parts) { arena.add(parts.data, parts.size * parts.count); };
+  add(p.select_grads), add(p.negate_grads), add(p.boundary_grads), add(p.leaf_sums);
 }
 
 // Chunks are as large as the budget allows, and about equal.
@@ -78,13 +76,12 @@ void choose_tiles(Pass<Real>& p, const Device& device) {
     --p.subtree_depth;
   }
   p.truth_parts = p.has_gate() && p.grad.x;
-  p.shares.size = p.result.share ? p.trees * p.n_leaves() : 0;
-  p.leaf_grads.size = p.grad.leaves ? p.trees * p.n_leaves() * p.outputs : 0;
+  p.leaf_sums.size = p.trees * p.n_leaves() * (p.grad.leaves ? p.outputs : p.result.share ? 1 : 0);
 
   p.tiles = 1;
   Arena tile;
   lay_out_rows(p, tile);
-  const size_t bytes = tile.bytes() + (p.shares.size + p.leaf_grads.size) * sizeof(Real);
+  const size_t bytes = tile.bytes() + p.leaf_sums.size * sizeof(Real);
   const int64_t all_tiles = std::max<int64_t>(ceil_div(p.rows, kTile), 1);
   const int64_t most = std::clamp<int64_t>(device.chunk_bytes / bytes, 1, kMostTiles);
   p.tiles = ceil_div(all_tiles, ceil_div(all_tiles, most));
@@ -93,11 +90,11 @@ void choose_tiles(Pass<Real>& p, const Device& device) {
 template <class Real>
 void choose_parts(Pass<Real>& p, const Device& device) {
   const int64_t slots = p.all_nodes() * p.slots, matrices = p.groups * p.slots;
-  p.shares.count = p.leaf_grads.count = int(p.tiles);
+  p.leaf_sums.count = int(p.tiles);
   if (p.grad.select) {
     // A warp ends by storing its sums, so it should have a few tiles to sum first.
     const int64_t most = ceil_div(p.tiles, 2);
-    const int parts = parts_for(device, matrices * ceil_div(p.steps, kSelectSteps), most, 48);
+    const int parts = parts_for(device, matrices * ceil_div(p.steps, kSelectSteps), most, 24);
     p.select_grads = {nullptr, slots * p.inputs, parts};
     p.negate_grads = {nullptr, slots, parts_for(device, p.groups * kGroup, most)};
     p.boundary_grads = p.negate_grads;
@@ -109,6 +106,15 @@ void choose_parts(Pass<Real>& p, const Device& device) {
   const int64_t most =
       std::min<int64_t>(device.chunk_bytes / 16 / RedoScratch::bytes(p), p.tiles * kTile * p.trees);
   p.wide_blocks = parts_for(device, kRedoThreads / kWarp, most, 16);
+}
+
+// The lanes that share the trees of a joined output: more, while the device has room for them.
+template <class Real>
+int lanes_per_output(const Pass<Real>& p, const Device& device) {
+  const int most = parts_for(device, ceil_div(p.rows * p.outputs, kWarp), p.join ? p.trees / 2 : 1);
+  int lanes = 1;
+  while (lanes < kWarp && 2 * lanes <= most) lanes *= 2;
+  return lanes;
 }
 
 // The pass for all rows, whose `tiles` are those of one chunk.

@@ -19,11 +19,9 @@ __device__ __forceinline__ Real warp_max(int64_t count, Value value) {
   return warp_reduce(most, [](Real a, Real b) { return fmax(a, b); });
 }
 
-// A warp for each slot.
 template <class Real>
-__global__ void prepare_slots(const Pass<Real> p) {
-  if (warp_index() >= p.slot_lines()) return;
-  const int64_t slot = warp_index(), node = slot / p.slots;
+__device__ __forceinline__ void prepare_slot(const Pass<Real>& p, int64_t slot) {
+  const int64_t node = slot / p.slots;
   const int64_t line = p.slot_line(node, int(slot % p.slots));
   const int64_t inputs = node < p.all_nodes() ? p.inputs : 0;
   const auto logit = [&](int64_t i) { return p.select[slot * p.inputs + i]; };
@@ -46,11 +44,10 @@ __global__ void prepare_slots(const Pass<Real> p) {
   p.normalisers[slot] = double(most) + log(Real(sum));
 }
 
-// A warp for each output of each tree. This is the first half of the logsum: the shift.
+// One output of one tree. This is the first half of the logsum: the shift.
 template <class Real>
-__global__ void prepare_leaves(const Pass<Real> p) {
-  if (warp_index() >= p.trees * p.width) return;
-  const int64_t tree = warp_index() / p.width, j = warp_index() % p.width;
+__device__ __forceinline__ void prepare_leaves(const Pass<Real>& p, int64_t column) {
+  const int64_t tree = column / p.width, j = column % p.width;
   const int64_t first = tree * p.n_leaves();
   const auto leaf = [&](int64_t l) {
     return j < p.outputs ? p.leaves[(first + l) * p.outputs + j] : 0;
@@ -64,17 +61,15 @@ __global__ void prepare_leaves(const Pass<Real> p) {
     p.values[at] = p.read == Read::mean ? leaf(l) : exp(leaf(l) - highest);
     if (p.label) p.inverses[at] = exp(lowest - leaf(l));
   }
-  if (lane_index() == 0) p.highest[warp_index()] = highest, p.lowest[warp_index()] = lowest;
+  if (lane_index() == 0) p.highest[column] = highest, p.lowest[column] = lowest;
 }
 
-// A warp for each step of each tile, and a lane for each row, which reads adjacent inputs.
+// One step of one tile. A lane has a row, and reads adjacent inputs.
 template <class Real>
-__global__ void prepare_inputs(const Pass<Real> p) {
-  if (warp_index() >= p.tiles * p.steps) return;
-  const int64_t row = warp_index() / p.steps * kTile + lane_index();
-  const int64_t first = warp_index() % p.steps * kStep;
+__device__ __forceinline__ void prepare_inputs(const Pass<Real>& p, int64_t step) {
+  const int64_t row = step / p.steps * kTile + lane_index(), first = step % p.steps * kStep;
   for (int k = 0; k < kStep; ++k) {
-    const int64_t i = first + k, line = warp_index() * kStep + k;
+    const int64_t i = first + k, line = step * kStep + k;
     const bool exists = row < p.rows && i < p.inputs;
     if (p.certain()) {
       const uint32_t word = __ballot_sync(kAllLanes, exists && p.holds(row, i));
@@ -84,6 +79,20 @@ __global__ void prepare_inputs(const Pass<Real> p) {
       const Real logit = exists ? p.real_x()[at + 1] - p.real_x()[at] : 0;
       p.beliefs[line * kTile + lane_index()] = pack(belief_of(logit));
     }
+  }
+}
+
+// A warp for each of the leaves' `columns`, then for each of the `slots`, then for each step of
+// each tile. The longest jobs come first.
+template <class Real>
+__global__ void prepare(const Pass<Real> p, int64_t columns, int64_t slots) {
+  const int64_t slot = warp_index() - columns, step = slot - slots;
+  if (slot < 0) {
+    prepare_leaves(p, warp_index());
+  } else if (step < 0) {
+    prepare_slot(p, slot);
+  } else if (step < p.tiles * p.steps) {
+    prepare_inputs(p, step);
   }
 }
 

@@ -106,7 +106,7 @@ template <bool kExact = false, int kWidth, class Real, class LeftAt, class Right
 __device__ __forceinline__ void multiply(Real (&result)[kWidth][4], int length, LeftAt left,
                                          RightAt right) {
   const Lane lane;
-#pragma unroll 4
+#pragma unroll 2
   for (int first = 0; first < length; first += 8) {
     const int k = first + lane.t, m = lane.g;
     const auto a = left_of<Real>(left(m, k), left(m + 8, k), left(m, k + 4), left(m + 8, k + 4));

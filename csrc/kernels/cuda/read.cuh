@@ -7,8 +7,8 @@
 
 namespace treeattn::cuda {
 
-// Lines of shared memory for each leaf of a subtree.
-constexpr int kForwardLines = 2;
+constexpr int kForwardLines = 2;   // of shared memory, for each leaf of a subtree
+constexpr int kForwardBlocks = 4;  // that must fit a multiprocessor, which allows 64 registers
 
 template <class Real>
 __device__ __forceinline__ void store_attention(const Subtree<Real>& s, Lines<Real> leaves) {
@@ -29,7 +29,7 @@ __device__ __forceinline__ void add_shares(const Subtree<Real>& s, Lines<Real> l
       const Quad<Real> q = load_quad(leaves[l] + r);
       sum += (q.at[0] + q.at[1]) + (q.at[2] + q.at[3]);
     }
-    s.p.shares[s.tile][s.first_leaf() + l] += sum * s.p.row_weight;
+    s.p.leaf_sums[s.tile][s.first_leaf() + l] += sum * s.p.row_weight;
   }
 }
 
@@ -51,17 +51,44 @@ __device__ __forceinline__ void apply_labels(const Subtree<Real>& s, Lines<Real>
   for_each_leaf(s, [&](int l, Real factor) { leaves[l][s.lane] *= factor; });
 }
 
-// A warp takes four outputs at a time. Each quarter of it sums a quarter of the leaves, with four
-// rows to a lane, and shuffles add the quarters.
+// Whether any of the totals for four outputs, from j on, is too small to trust.
 template <class Real>
+__device__ __forceinline__ bool too_small(const Pass<Real>& p, int j, const Quad<Real>& total) {
+  bool small = false;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) small |= j + i < p.outputs && total.at[i] < kSmallestTrusted<Real>;
+  return small && p.read == Read::logsum;
+}
+
+// The gradients of those totals. The padding has none.
+template <class Real>
+__device__ __forceinline__ Quad<Real> total_gradient(const Pass<Real>& p, int64_t row, int64_t tree,
+                                                     int j, const Quad<Real>& total) {
+  Quad<Real> grad{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (row >= p.rows || j + i >= p.outputs) continue;
+    grad.at[i] = p.grad.out[p.out_index(row, tree) + j + i];
+    if (p.read == Read::logsum) grad.at[i] /= total.at[i];
+  }
+  return grad;
+}
+
+// A warp takes four outputs at a time. Each quarter of it sums a quarter of the leaves, with four
+// rows to a lane, and shuffles add the quarters. A block with a whole tree has the totals, so it
+// flags their rows, and with `kGradients` stores their gradients in their place.
+template <bool kGradients, class Real>
 __device__ __forceinline__ void sum_leaves(const Subtree<Real>& s, Lines<Real> leaves) {
   const Pass<Real>& p = s.p;
   const int quarter = s.lane / 8, first_row = s.lane % 8 * 4;
   const Real* values = p.values + s.first_leaf() * p.width;
   Real* totals = p.tile_sums(s.index, s.tile, s.tree) + (first_row + quarter) * p.width;
-  for (int j = 4 * s.warp; j < p.outputs; j += 4 * s.warps) {
+  const int row = s.tile * kTile + first_row + quarter;
+  for (int j = 4 * s.warp; j < (kGradients ? p.width : p.outputs); j += 4 * s.warps) {
     Real sums[4][4] = {};
-    for (int l = quarter; l < s.size; l += 4) {
+    const int count = j < p.outputs && p.needs_sums() ? s.size : 0;
+#pragma unroll 2
+    for (int l = quarter; l < count; l += 4) {
       const Quad<Real> mass = load_quad(leaves[l] + first_row);
       const Quad<Real> value = load_quad(values + (l * p.width + j));
 #pragma unroll
@@ -78,13 +105,14 @@ __device__ __forceinline__ void sum_leaves(const Subtree<Real>& s, Lines<Real> l
       const Real even = fold(sums[0][i], sums[2][i], 16), odd = fold(sums[1][i], sums[3][i], 16);
       total.at[i] = fold(even, odd, 8);
     }
-    store_quad(totals + j, total);
+    if (!p.tiled() && row < p.rows && too_small(p, j, total)) p.flag(row, s.tree);
+    store_quad(totals + j, kGradients ? total_gradient(p, row, s.tree, j, total) : total);
   }
 }
 
-// For the subtrees at the bottom. A backward pass runs it too, for the sums and the flags.
+// For the subtrees at the bottom. A tiled backward pass runs it too, for the sums and the flags.
 template <class Real>
-__global__ void __launch_bounds__(kMaxSubtreeThreads, kSubtreeBlocks)
+__global__ void __launch_bounds__(kMaxSubtreeThreads, kForwardBlocks)
     split_and_read(const Pass<Real> p, Band band) {
   const Subtree<Real> s(p, band);
   const Lines<Real> mass{reinterpret_cast<Real*>(block_memory)}, leaves{mass[s.size]};
@@ -99,7 +127,7 @@ __global__ void __launch_bounds__(kMaxSubtreeThreads, kSubtreeBlocks)
     apply_labels(s, leaves);
     __syncthreads();
   }
-  sum_leaves(s, leaves);
+  sum_leaves<false>(s, leaves);
 }
 
 // A power of two, for the lanes that share the quads of a row and tree.
@@ -109,72 +137,72 @@ __host__ __device__ inline int lanes_per_pair(int64_t width) {
   return lanes;
 }
 
-// Adds up the subtrees' sums for four outputs. Returns whether any is too small to trust.
 template <class Real>
-__device__ __forceinline__ bool add_subtrees(const Pass<Real>& p, int64_t row, int64_t tree,
-                                             int64_t j) {
+__device__ __forceinline__ Quad<Real> total_of_subtrees(const Pass<Real>& p, int64_t row,
+                                                        int64_t tree, int j) {
   double sums[4] = {};
+#pragma unroll 4
   for (int64_t subtree = 0; subtree < p.subtrees(); ++subtree) {
     const Quad<Real> q = load_quad(p.sums_of(subtree, row, tree) + j);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] += q.at[i];
   }
-  const Quad<Real> total{{Real(sums[0]), Real(sums[1]), Real(sums[2]), Real(sums[3])}};
-  if (p.subtrees() > 1) store_quad(p.sums_of(0, row, tree) + j, total);
-  bool small = false;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) small |= j + i < p.outputs && total.at[i] < kSmallestTrusted<Real>;
-  return small && p.read == Read::logsum;
+  return {{Real(sums[0]), Real(sums[1]), Real(sums[2]), Real(sums[3])}};
 }
 
-// Totals the sums and flags the pairs that need the wide range. A backward pass then replaces each
-// total by its gradient, which is zero for those pairs and for the padding.
+// Totals a tiled tree's sums, and flags the pairs that need the wide range. A backward pass then
+// replaces each total by its gradient, which is zero for those pairs.
 template <class Real>
-__global__ void settle(const Pass<Real> p, bool has_sums) {
+__global__ void add_subtrees(const Pass<Real> p) {
   const int lanes = lanes_per_pair(p.width), first = 4 * (lane_index() % lanes);
   const int64_t pair = thread_index() / lanes, tree = pair / kTile % p.trees;
   const int64_t row = pair / kTile / p.trees * kTile + pair % kTile;
   int wide = row >= p.rows || p.flagged(row, tree);
-  for (int64_t j = first; has_sums && row < p.rows && j < p.outputs; j += 4 * lanes) {
-    wide |= add_subtrees(p, row, tree, j);
+  for (int j = first; p.needs_sums() && row < p.rows && j < p.outputs; j += 4 * lanes) {
+    const Quad<Real> total = total_of_subtrees(p, row, tree, j);
+    store_quad(p.sums_of(0, row, tree) + j, total);
+    wide |= too_small(p, j, total);
   }
   wide = warp_sum(wide, 1, lanes);
   if (wide && row < p.rows && first == 0) p.flag(row, tree);
 
-  for (int64_t j = first; p.backward && row < p.tiles * kTile && j < p.width; j += 4 * lanes) {
+  for (int j = first; p.backward && row < p.tiles * kTile && j < p.width; j += 4 * lanes) {
     Real* total = p.sums_of(0, row, tree) + j;
-    Quad<Real> grad{};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (wide || j + i >= p.outputs) continue;
-      grad.at[i] = p.grad.out[p.out_index(row, tree) + j + i];
-      if (p.read == Read::logsum) grad.at[i] /= total[i];
+    Quad<Real> q{};
+    if (!wide && j < p.outputs) {
+      q = total_gradient(p, row, tree, j, p.needs_sums() ? load_quad(total) : q);
     }
-    store_quad(total, grad);
+    store_quad(total, q);
   }
 }
 
+// The rare case comes last, so that the other loads need not wait for the flag.
 template <class Real>
 __device__ __forceinline__ double output_of(const Pass<Real>& p, int64_t row, int64_t tree,
-                                            int64_t j) {
+                                            int64_t j, int64_t label) {
+  const Real total = p.sums_of(0, row, tree)[j], highest = p.highest[tree * p.width + j];
+  const Real lowest = p.label ? p.lowest[tree * p.width + label] : 0;
   if (p.flagged(row, tree)) return p.exact[(row * p.trees + tree) * p.outputs + j];
-  const Real total = p.sums_of(0, row, tree)[j];
-  if (p.read == Read::mean) return total;
-  const Real lowest = p.label ? p.lowest[tree * p.width + p.label_of(row)] : 0;
-  return log(total) + (double(p.highest[tree * p.width + j]) - lowest);
+  return p.read == Read::mean ? total : log(total) + (double(highest) - lowest);
 }
 
-// A thread for each output.
+// `lanes` adjacent lanes, a power of two, share the trees of each output.
 template <class Real>
-__global__ void write_outputs(const Pass<Real> p) {
-  const int64_t j = thread_index() % p.outputs, place = thread_index() / p.outputs;
+__global__ void write_outputs(const Pass<Real> p, int lanes) {
+  const int64_t output = thread_index() >> (31 - __clz(lanes));
+  const int64_t j = output % p.outputs, place = output / p.outputs;
   const int64_t row = p.join ? place : place / p.trees, first = p.join ? 0 : place % p.trees;
-  if (row >= p.rows) return;
+  const int own = lane_index() & (lanes - 1);
   double sum = 0;
-  for (int64_t tree = first; tree < (p.join ? p.trees : first + 1); ++tree) {
-    sum += output_of(p, row, tree, j);
+  if (row < p.rows) {
+    const int64_t label = p.label ? p.label_of(row) : 0, end = p.join ? p.trees : first + 1;
+#pragma unroll 2
+    for (int64_t tree = first + own; tree < end; tree += lanes) {
+      sum += output_of(p, row, tree, j, label);
+    }
   }
-  p.result.out[thread_index()] = Real(sum);
+  sum = warp_sum(sum, 1, lanes);
+  if (row < p.rows && own == 0) p.result.out[output] = Real(sum);
 }
 
 }  // namespace treeattn::cuda

@@ -10,6 +10,7 @@
 namespace treeattn::cuda {
 
 constexpr int kBackwardLines = 5;
+constexpr int kBackwardBlocks = 3;  // which allows 80 registers
 
 // grad[l][row] = sum_j value_lj u_j. A warp takes 16 leaves and 16 rows at a time. A subtree with
 // fewer leaves repeats them.
@@ -42,7 +43,7 @@ __device__ __forceinline__ void add_leaf_gradients(const Subtree<Real>& s, Lines
   const int label = p.label && s.row() < p.rows ? int(p.label_of(s.row())) : -1;
   const int spans = (s.size + 15) / 16, outputs = int(p.outputs);
   const Real *values = p.values + s.first_leaf() * p.width, *u = p.tile_sums(0, s.tile, s.tree);
-  Real* to = p.leaf_grads[s.tile] + s.first_leaf() * p.outputs;
+  Real* to = p.leaf_sums[s.tile] + s.first_leaf() * p.outputs;
   for (int item = s.warp; item < spans * (p.width / 8); item += s.warps) {
     const int first = (item & (spans - 1)) * 16, first_output = (item >> (31 - __clz(spans))) * 8;
     const auto leaf = [&](int l) { return (first + l) & (s.size - 1); };
@@ -65,12 +66,27 @@ __device__ __forceinline__ void add_leaf_gradients(const Subtree<Real>& s, Lines
   }
 }
 
+// What add_subtrees does for a tiled tree: finds u, which is zero for the flagged rows.
+template <class Real>
+__device__ __forceinline__ void find_total_gradients(const Subtree<Real>& s, Lines<Real> leaves) {
+  const Pass<Real>& p = s.p;
+  __syncthreads();
+  sum_leaves<true>(s, leaves);
+  __syncthreads();
+  if (p.flags_of(s.tile, s.tree) == 0) return;
+  for (int j = 4 * s.warp; p.flagged(s.row(), s.tree) && j < p.width; j += 4 * s.warps) {
+    store_quad(p.sums_of(0, s.row(), s.tree) + j, Quad<Real>{});
+  }
+  __syncthreads();
+}
+
 // Replaces the leaves' masses by their gradients.
 template <class Real>
 __device__ __forceinline__ void read_backward(const Subtree<Real>& s, Lines<Real> leaves,
                                               Lines<Real> grad) {
   const Pass<Real>& p = s.p;
   if (p.label) apply_labels(s, leaves);
+  if (!p.tiled()) find_total_gradients(s, leaves);
   weigh_leaves(s, grad);
   __syncthreads();
   add_leaf_gradients(s, leaves, grad);
@@ -96,7 +112,7 @@ __device__ __forceinline__ void load_attention_gradient(const Subtree<Real>& s,
 // The bands run from the bottom up. Each reads the gradients of the roots `below` it, unless it has
 // the leaves, and writes those of its own `above`.
 template <class Real>
-__global__ void __launch_bounds__(kMaxSubtreeThreads, kSubtreeBlocks)
+__global__ void __launch_bounds__(kMaxSubtreeThreads, kBackwardBlocks)
     split_and_read_backward(const Pass<Real> p, Band band, const Real* below, Real* above) {
   const Subtree<Real> s(p, band);
   const Lines<Real> mass{reinterpret_cast<Real*>(block_memory)}, leaves{mass[s.size]};

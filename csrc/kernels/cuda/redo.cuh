@@ -155,7 +155,7 @@ class Redo : RedoScratch {
       grad[size + l] = totals[l];
       return;
     }
-    Real* to = part < 0 ? nullptr : p.leaf_grads[part] + (tree * size + l) * p.outputs;
+    Real* to = part < 0 ? nullptr : p.leaf_sums[part] + (tree * size + l) * p.outputs;
     Wide sum;
 #pragma unroll 1
     for (int64_t j = 0; j < p.outputs; ++j) {
@@ -217,19 +217,28 @@ class Redo : RedoScratch {
   const int64_t row, tree, size = p.n_leaves(), tree_slots = p.n_nodes() * p.slots;
 };
 
-// Each result has one owner, which takes its pairs in order. With `parts`, an owner is a part of a
-// tree's parameters; with none it is a row, and has the row's outputs or the gradient of its x.
+// Each result has one owner, which takes its pairs in order. The first owners are the parts of each
+// tree's gradients, with every `parts`-th tile. The others are rows, with their outputs or the
+// gradient of their x.
 template <class Real>
-__global__ void __launch_bounds__(kRedoThreads) redo(const Pass<Real> p, int parts) {
+__global__ void __launch_bounds__(kRedoThreads, 1) redo(const Pass<Real> p) {
   if (!*p.any_flag) return;
-  for (int64_t owner = blockIdx.x; owner < (parts ? parts * p.trees : p.rows); owner += gridDim.x) {
-    const int64_t part = parts ? owner / p.trees : -1;
-    for (int64_t i = 0; parts ? part + i * parts < p.rows : i < p.trees; ++i) {
-      const int64_t row = parts ? part + i * parts : owner, tree = parts ? owner % p.trees : i;
-      if (!p.flagged(row, tree)) continue;
-      const Redo<Real> pair(p, row, tree);
-      pair.forward();
-      p.backward ? pair.backward(part) : pair.write_outputs();
+  const int parts = !p.backward    ? 0
+                    : p.has_gate() ? min(p.select_grads.count, p.negate_grads.count)
+                                   : p.leaf_sums.count;
+  const int64_t first_row = parts * p.trees;
+  const int64_t rows = !p.backward || (p.grad.x && p.input != Input::codes) ? p.rows : 0;
+  for (int64_t owner = blockIdx.x; owner < first_row + rows; owner += gridDim.x) {
+    const int64_t part = owner < first_row ? owner / p.trees : -1, own_row = owner - first_row;
+    for (int64_t i = 0; part < 0 ? i < p.trees : part + i * parts < p.tiles; ++i) {
+      const int64_t tile = part < 0 ? own_row / kTile : part + i * parts;
+      const int64_t tree = part < 0 ? i : owner % p.trees;
+      uint32_t flags = p.flags_of(tile, tree) & (part < 0 ? 1u << own_row % kTile : kAllLanes);
+      for (; flags; flags &= flags - 1) {
+        const Redo<Real> pair(p, tile * kTile + __ffs(flags) - 1, tree);
+        pair.forward();
+        p.backward ? pair.backward(part) : pair.write_outputs();
+      }
     }
   }
 }

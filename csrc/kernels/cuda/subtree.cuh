@@ -10,7 +10,6 @@ namespace treeattn::cuda {
 
 constexpr int kMaxSubtreeDepth = 6;  // more would leave a multiprocessor too few blocks
 constexpr int kMaxSubtreeThreads = 256;
-constexpr int kSubtreeBlocks = 4;  // that must fit a multiprocessor, which allows 64 registers
 
 // Lines in shared memory. The padding spreads a matrix instruction's loads over the banks.
 template <class Real>
@@ -33,8 +32,7 @@ class Subtree {
  public:
   const Pass<Real>& p;
   const int top, size;  // the level of the root, and the number of leaves
-  const int index, tree;
-  const int64_t tile;
+  const int index, tree, tile;
   const int warp = int(threadIdx.x / kWarp), warps = int(blockDim.x / kWarp), lane = lane_index();
 
   __device__ Subtree(const Pass<Real>& pass, Band band)
@@ -43,9 +41,9 @@ class Subtree {
         size(1 << band.depth),
         index(int(blockIdx.x & ((1u << top) - 1))),
         tree(int((blockIdx.x >> top) % unsigned(p.trees))),
-        tile((blockIdx.x >> top) / unsigned(p.trees)) {}
+        tile(int((blockIdx.x >> top) / unsigned(p.trees))) {}
 
-  __device__ int64_t row() const { return tile * kTile + lane; }
+  __device__ int row() const { return tile * kTile + lane; }
 
   // Among the leaves of all trees, for a subtree at the bottom.
   __device__ int64_t first_leaf() const { return tree * p.n_leaves() + index * size; }
