@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 SOURCES := CMakeLists.txt $(shell find cmake csrc python -type f ! -name '*.pyc' ! -name '*.so')
 NATIVE = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: test demo lint clean
+.PHONY: test demo lint gpu-check clean
 
 # One test file to a process, and one thread to each, so that the processes do not fight for cores.
 test: .venv/installed
@@ -22,6 +22,10 @@ lint: .venv/installed
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+
+# This one uses the torch that $(PYTHON) has, and needs no network. See docs/cuda.md.
+gpu-check:
+	PYTHON='$(PYTHON)' tests/gpu-check.sh
 
 clean:
 	rm -rf .venv build

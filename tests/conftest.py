@@ -65,6 +65,21 @@ def device():
     return os.environ.get("TREEATTN_TEST_DEVICE", "cpu")
 
 
+def pytest_collection_modifyitems(items):
+    """With TREEATTN_TEST_DEVICE, only the tests that use the device and need no data are run."""
+    if "TREEATTN_TEST_DEVICE" in os.environ:
+        items[:] = [i for i in items if {"device", "shared"} & {*i.fixturenames} == {"device"}]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """And for those, a skip is a failure."""
+    report = yield
+    if report.skipped and "TREEATTN_TEST_DEVICE" in os.environ:
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
+
+
 @pytest.fixture
 def each_isa(monkeypatch, device):
     """Iterating over `each_isa()` forces each instruction set that this CPU has, in turn."""

@@ -18,10 +18,25 @@ READS = {"logsum": 0, "label": 0, "mean": 1, "attention": 2}
 PARAMETERS = ("select", "negate", "boundary", "leaves")
 
 
-def compile_(compiler, output, *arguments):
-    """Compiles under AddressSanitizer, with the shim in the place of the CUDA runtime."""
+def build(compiler, folder):
+    """Builds the programs `train` and `predict` in a folder, under AddressSanitizer."""
+
+    def compiled(name, source, *options):
+        return _compile(compiler, folder / f"{name}.o", *options, "-c", "-xc++", source)
+
+    runtime = [compiled("shim", SHIM / "shim.cpp"), compiled("device", KERNELS / "device.cu")]
+    reals = [
+        compiled(real, KERNELS / "kernels.cu", f"-DTREEATTN_REAL={real}")
+        for real in ("float", "double")
+    ]
+    predict = compiled("predict", KERNELS / "predict.cu")
+    _compile(compiler, folder / "train", SHIM / "train.cpp", *reals, *runtime)
+    _compile(compiler, folder / "predict", SHIM / "predict.cpp", predict, *runtime)
+
+
+def _compile(compiler, output, *arguments):
     warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
-    options = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fsanitize=address,alignment"]
+    options = ["-std=c++17", "-Og", "-fno-strict-aliasing", "-fsanitize=address,alignment"]
     options += ["-fno-sanitize-recover=all"]
     includes = [f"-I{folder}" for folder in (SHIM, CSRC, CSRC / "include")]
     subprocess.run([compiler, *warnings, *options, *arguments, *includes, "-o", output], check=True)
@@ -38,6 +53,7 @@ class Emulator:
     shared_bytes: int = 48 << 10
     chunk_bytes: int = 1 << 28
     sanitized: bool = True
+    dropped_barrier: str = ""
 
     def native(self, sample, t):
         """Like `Sample.native`. `t["position"]`, if it is there, takes the gradient of codes."""
@@ -75,6 +91,7 @@ class Emulator:
             "SHIM_ORDER": self.order,
             "SHIM_MULTIPROCESSORS": str(self.multiprocessors),
             "SHIM_SHARED_BYTES": str(self.shared_bytes),
+            "SHIM_DROPPED_BARRIER": self.dropped_barrier,
             "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         }
         with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 //
 // The environment sets the order of blocks and threads, and the device:
 //   SHIM_ORDER=forward|backward|random  SHIM_SHARED_BYTES=49152  SHIM_MULTIPROCESSORS=2
+// SHIM_DROPPED_BARRIER=file:line makes that __syncthreads do nothing, to show that tests notice.
 #pragma once
 
 #include <math.h>
@@ -72,7 +73,7 @@ inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaSt
   return cudaSuccess;
 }
 
-void __syncthreads(int line = __builtin_LINE());
+void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LINE());
 
 template <class T>

@@ -162,7 +162,11 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return cudaSuccess;
 }
 
-void __syncthreads(int line) { shim::wait(shim::State::at_barrier, line); }
+void __syncthreads(const char* file, int line) {
+  static const std::string dropped = shim::setting("SHIM_DROPPED_BARRIER", "");
+  if (!dropped.empty() && dropped == file + (":" + std::to_string(line))) return;
+  shim::wait(shim::State::at_barrier, line);
+}
 
 unsigned __ballot_sync(unsigned mask, bool vote, int line) {
   const shim::Parcel* votes = shim::exchange(mask, &vote, sizeof(vote), line);

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Builds against the installed torch, tests on the GPU, runs compute-sanitizer, and benchmarks.
+# Every stage after the build runs, even if an earlier one fails. docs/cuda.md says what it needs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+work=$PWD/build/gpu-check
+results=${RESULTS:-benchmarks/results/layer-cuda.json}
+
+CUDAARCHS=$("$python" -c '
+import sys, torch
+if not torch.cuda.is_available():
+    sys.exit("gpu-check: torch finds no GPU, no driver, or is built for the CPU only")
+capabilities = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
+print(*(f"{major}{minor}-real" for major, minor in capabilities), sep=";")')
+"$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+  --target "$work/site" --config-settings build-dir="$work/cmake" \
+  --config-settings cmake.define.TREEATTN_CUDA=ON \
+  --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="$CUDAARCHS" .
+export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} TREEATTN_TEST_DEVICE=cuda OMP_NUM_THREADS=1
+
+failed=()
+stage() {
+  echo "== $1, after $SECONDS s"
+  "${@:2}" || failed+=("$1")
+}
+pytest=("$python" -m pytest --quiet -p no:cacheprovider)
+benchmark=("$python" benchmarks/layer.py --device cuda --parts speed --modes forward)
+
+# Compiling the rivals takes minutes of CPU time, so it fills torch's cache while the tests run.
+# The large batches wait for the tests, one of which needs 9 GiB of the GPU's memory.
+"${benchmark[@]}" --rows 4096 >"$work/warm-4096.log" 2>&1 &
+stage tests "${pytest[@]}" tests/test_{cuda_device,layer,ops,predict_op}.py
+for inputs in certain beliefs; do
+  "${benchmark[@]}" --rows 65536 --inputs $inputs >"$work/warm-$inputs.log" 2>&1 &
+done
+
+# Without torch's cache, each array is an allocation whose edges the sanitizer knows.
+for tool in memcheck racecheck; do
+  stage $tool env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool \
+    --error-exitcode 1 --report-api-errors no --kernel-name kernel_substring=treeattn \
+    "${pytest[@]}" tests/test_cuda_device.py -k reach_every_kernel
+done
+
+wait
+stage benchmark "${benchmark[@]}" --rows 4096 65536 --out "$results"
+
+if ((${#failed[@]})); then
+  echo "gpu-check failed after $SECONDS s: ${failed[*]}" >&2
+  exit 1
+fi
+echo "gpu-check passed in $SECONDS s, and wrote $results"

@@ -1,0 +1,119 @@
+"""The manners of the operators on a real GPU. `make gpu-check` runs these."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import treeattn
+from forests import random_forest, rows_and_scores
+from samples import KINDS, Sample, assert_within_contract, with_gradients
+from treeattn import functional
+from treeattn.model import Model
+
+
+@pytest.fixture
+def gpu(device):
+    if not device.startswith("cuda"):
+        pytest.skip("needs TREEATTN_TEST_DEVICE=cuda")
+    return device
+
+
+def check(sample, gpu):
+    exact = with_gradients(sample.plain, sample.tensors(torch.float64))
+    assert_within_contract(with_gradients(sample.native, sample.tensors(device=gpu)), exact)
+
+
+def step(sample, t):
+    """Forward and backward, with nothing that comes from the host."""
+    out = sample.native(t)[0]
+    leaves = [v for v in t.values() if v.requires_grad]
+    return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(("depth", "scale"), [(4, 1), (3, 40), (7, 1)])
+def test_small_shapes_reach_every_kernel(gpu, kind, depth, scale):
+    """These also run under compute-sanitizer."""
+    leaf_scale = 1 if kind.read == "mean" else scale
+    sizes = {"rows": 33, "depth": depth, "slots": depth + 2, "trees": 1 if depth > 6 else 2}
+    check(replace(kind, scale=scale, leaf_scale=leaf_scale, **sizes), gpu)
+
+
+@pytest.mark.parametrize("outputs", [3, 200])
+def test_small_models_reach_every_kernel_of_predict(gpu, outputs):
+    forest = random_forest(trees=20, outputs=outputs, projections=3)
+    rows, scores = map(torch.from_numpy, rows_and_scores(forest, 161))
+    assert torch.equal(Model(forest).to_torch().scores(rows.to(gpu)).cpu(), scores.int())
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_graph_captures_a_step(gpu, kind):
+    """Capture fails on any wait for the device, and misses work on another stream."""
+    sample = replace(kind, rows=100, depth=4)
+    step(sample, sample.tensors(device=gpu))
+    t, fresh = sample.tensors(device=gpu), replace(sample, seed=1).tensors(device=gpu)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(sample, t)
+    with torch.no_grad():
+        for name, tensor in t.items():
+            tensor.copy_(fresh[name])
+    graph.replay()
+    torch.testing.assert_close(captured, step(sample, fresh), rtol=0, atol=0)
+
+
+def test_a_graph_captures_predict(gpu):
+    forest = random_forest(trees=90, outputs=30)
+    rows, scores = map(torch.from_numpy, rows_and_scores(forest, 100))
+    module, x = Model(forest).to_torch().to(gpu), torch.zeros_like(rows, device=gpu)
+    module.scores(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = module.scores(x)
+    del module
+    x.copy_(rows)
+    graph.replay()
+    assert torch.equal(captured.cpu(), scores.int())
+
+
+def test_the_last_device_on_a_stream_of_its_own(gpu):
+    last, current = torch.device("cuda", torch.cuda.device_count() - 1), torch.cuda.current_device()
+    with torch.cuda.stream(torch.cuda.Stream(last)), torch.cuda.device(current):
+        check(Sample(rows=100), last)
+        assert torch.cuda.current_device() == current
+
+
+def test_tf32_does_not_touch_the_precision(gpu):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        check(Sample(rows=200, inputs=300, depth=4, scale=8), gpu)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def test_an_output_of_more_than_2_to_the_31_numbers(gpu):
+    sample = Sample("bits", "attention", rows=8, trees=4, depth=10, slots=1)
+    t = {name: v.detach() for name, v in sample.tensors(device=gpu).items()}
+    nodes = t["select"], t["negate"], t["boundary"]
+    out = functional.attention(t["x"].repeat(2**16 + 1, 1), *nodes)
+    assert out.numel() > 2**31
+    assert torch.equal(out[-8:], functional.attention(t["x"], *nodes))
+
+
+def test_a_label_out_of_range_gives_nan(gpu):
+    sample = Sample("codes", "label")
+    t = sample.tensors(device=gpu)
+    t["label"][2] = 1 << 40
+    assert sample.native(t)[0].isnan().all(-1).all(-1).nonzero().tolist() == [[2]]
+
+
+def test_fit_learns_a_function_on_the_device(device):
+    torch.manual_seed(0)
+    x = torch.rand(512, 6) < 0.5
+    y = ((x[:, 0] & x[:, 1]) | x[:, 4]).long()
+    layer = treeattn.TreeAttention(6, 2, depth=4, leaves="classes")
+    treeattn.fit(layer, x, y, steps=300, device=device, progress=False)
+    assert layer.leaves.device.type == torch.device(device).type
+    assert (layer.harden().predict(x.float().numpy()) == y.numpy()).all()
