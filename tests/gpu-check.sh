@@ -14,10 +14,10 @@ if not torch.cuda.is_available():
 capabilities = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
 print(*(f"{major}{minor}-real" for major, minor in capabilities), sep=";")')
 "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
-  --target "$work/site" --config-settings build-dir="$work/cmake" \
+  --target "$work-site" --config-settings build-dir="$work" \
   --config-settings cmake.define.TREEATTN_CUDA=ON \
   --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="$CUDAARCHS" .
-export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} TREEATTN_TEST_DEVICE=cuda OMP_NUM_THREADS=1
+export PYTHONPATH=$work-site${PYTHONPATH:+:$PYTHONPATH} TREEATTN_TEST_DEVICE=cuda OMP_NUM_THREADS=1
 
 failed=()
 stage() {
@@ -30,7 +30,8 @@ benchmark=("$python" benchmarks/layer.py --device cuda --parts speed --modes for
 # Compiling the rivals takes minutes of CPU time, so it fills torch's cache while the tests run.
 # The large batches wait for the tests, one of which needs 9 GiB of the GPU's memory.
 "${benchmark[@]}" --rows 4096 >"$work/warm-4096.log" 2>&1 &
-stage tests "${pytest[@]}" tests/test_{cuda_device,layer,ops,predict_op}.py
+mapfile -t files < <(grep -lE '^def test_\w+\(.*\bdevice\b' tests/test_*.py)
+stage tests "${pytest[@]}" "${files[@]}"
 for inputs in certain beliefs; do
   "${benchmark[@]}" --rows 65536 --inputs $inputs >"$work/warm-$inputs.log" 2>&1 &
 done

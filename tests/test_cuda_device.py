@@ -113,7 +113,7 @@ def test_fit_learns_a_function_on_the_device(device):
     torch.manual_seed(0)
     x = torch.rand(512, 6) < 0.5
     y = ((x[:, 0] & x[:, 1]) | x[:, 4]).long()
-    layer = treeattn.TreeAttention(6, 2, depth=4, leaves="classes")
-    treeattn.fit(layer, x, y, steps=300, device=device, progress=False)
+    layer = treeattn.TreeAttention(6, 2, depth=4, leaves="classes", device=device)
+    treeattn.fit(layer, x.to(device), y.to(device), steps=300, progress=False)
     assert layer.leaves.device.type == torch.device(device).type
     assert (layer.harden().predict(x.float().numpy()) == y.numpy()).all()
