@@ -51,7 +51,7 @@ def forest(
     output e^-10 below its highest leaf may then be off by 0.01.
     """
     carrier, rows, ranges, leading = _flatten(x, select)
-    label = None if label is None else label.reshape(-1)
+    label = label if label is None or label.dim() == 1 else label.reshape(-1)
     if variance and not (mean and join and leaves.shape[-1] % 2 == 0):
         raise ValueError("variance needs mean, join, and leaves of values and then their squares")
     arguments = (carrier, rows, select, negate, boundary, leaves, ranges, label, mean)
@@ -117,12 +117,20 @@ def _apply(function: Any, *arguments: Any) -> Any:
             a.float() if getattr(a, "dtype", None) in halves else a for a in arguments
         )
     carrier, x, *others = arguments
-    return function.apply(carrier, x if carrier is None else x.detach(), *others)
+    # Where it needs no gradient, the compiler inlines a Function and mistakes its arguments.
+    if torch.compiler.is_compiling() and not _needs_gradient(arguments):
+        return function.forward(*arguments)
+    return function.apply(carrier, x.detach() if x is carrier else x, *others)
+
+
+def _needs_gradient(arguments: tuple[Any, ...]) -> bool:
+    tensors = (a for a in arguments if isinstance(a, Tensor))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _flatten(x: Input, select: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, torch.Size]:
     """What takes x's gradient, x with one leading dimension, its ranges, and its leading shape."""
-    if not isinstance(x, Tensor | Codes):
+    if not isinstance(x, (Tensor, Codes)):
         raise TypeError(f"x must be a tensor or Codes, but is a {type(x).__name__}")
     values = x.codes if isinstance(x, Codes) else x
     if values.device != select.device:
@@ -145,6 +153,8 @@ def _flatten(x: Input, select: Tensor) -> tuple[Tensor | None, Tensor, Tensor | 
 
 
 def _rows(x: Tensor, leading: torch.Size) -> Tensor:
+    if len(leading) == 1:
+        return x
     return x.flatten(0, len(leading) - 1) if leading else x.unsqueeze(0)
 
 

@@ -8,9 +8,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss, softplus
-
-from treeattn import logic
+from torch.nn.functional import cross_entropy, logsigmoid, softplus
 
 
 class Read(Protocol):
@@ -28,7 +26,7 @@ class Read(Protocol):
 
 
 def classes(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
-    if len(leaves) == 1:
+    if leaves.shape[0] == 1:
         power = _power(progress)
         out, share = read(power * leaves.log_softmax(-1), join=True)
         return _pick(out, target) / -power, share
@@ -39,29 +37,28 @@ def classes(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tup
     centre = leaves.detach().mean(-1, keepdim=True)  # no margin depends on it
     margins, share = read(tilt * (leaves - centre), label=target, join=True)
     # The label's own margin is zero, so this is the log-sum-exp of the margins.
-    scores = torch.atleast_2d(margins / tilt).flatten(0, -2)
-    return cross_entropy(scores, target.flatten(), reduction="none"), share
+    if target.dim() != 1:
+        margins, target = margins.reshape(-1, leaves.shape[-1]), target.flatten()
+    return cross_entropy(margins / tilt, target, reduction="none"), share
 
 
 def bits(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
     """A target is the probability of a 1, or NaN where the bit does not matter."""
-    if len(leaves) == 1:
+    logits = torch.cat([-leaves, leaves], -1)  # of each bit's being 0, then of its being 1
+    weights = torch.cat([1 - target, target], -1).nan_to_num(0)
+    if leaves.shape[0] == 1:
         power = _power(progress)
-        out, share = read(power * logic.belief(leaves).flatten(-2), join=True)
-        costs = out / -power
-    else:
-        tilt = _tilt(progress)
-        margins, share = read(tilt * torch.stack([leaves, -leaves], -1).flatten(-2), join=True)
-        costs = softplus(margins / tilt)
-    weights = torch.stack([1 - target, target], -1).nan_to_num(0).flatten(-2)
-    return 2 * (costs * weights).mean(-1), share
+        out, share = read(power * logsigmoid(logits), join=True)
+        return (out * weights).sum(-1) / (power * -target.shape[-1]), share
+    tilt = _tilt(progress)
+    margins, share = read(-tilt * logits, join=True)
+    return (softplus(margins / tilt) * weights).sum(-1) / target.shape[-1], share
 
 
 def values(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
     mean, variance, share = moments(read, leaves)
-    return mse_loss(mean, target, reduction="none").addcmul(progress.square(), variance).mean(
-        -1
-    ), share
+    error = mean - target
+    return (error * error + progress.square() * variance).mean(-1), share
 
 
 def moments(read: Read, leaves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,8 +73,8 @@ def moments(read: Read, leaves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def imbalance(share: Tensor) -> Tensor:
     """How far the shares `[T, L]` are from even: their divergence, as a mean over the trees."""
     # A tree's shares sum to one, so the logarithm's own derivative adds nothing.
-    surprise = (share.detach() * share.shape[1] + 1e-6).log() / len(share)
-    return (share * surprise).sum()
+    trees, leaves = share.shape
+    return (share * share.detach().mul(leaves).add_(1e-6).log_().div_(trees)).sum()
 
 
 def _pick(out: Tensor, target: Tensor) -> Tensor:

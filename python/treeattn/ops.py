@@ -14,6 +14,10 @@ from treeattn import _C, _engine
 
 native = torch.ops.treeattn
 
+# glibc returns freed memory to the system, and then pays for each page again on the next training
+# step, until it has seen a block as large as the step's buffers. This one is never touched.
+torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
 
 def library_path() -> str:
     """The shared library that a C++ program loads to run these operators without Python."""

@@ -112,9 +112,18 @@ class BeliefInputs final : public Inputs {
     const int64_t length = row < p_.rows ? 2 * p_.inputs : 0;
     const Real* x = static_cast<const Real*>(p_.x) + row * length;
     Vec *no = halves_[0][row], *yes = halves_[1][row];
-    for (int64_t v = 0, i = 0; v < vectors_; ++v, i += 2 * kLanes) {
-      const Vec a = load(x + i, length - i), b = load(x + i + kLanes, length - i - kLanes);
-      const Belief<Vec> belief = sigmoid(shuffle<Unzip<1>>(a, b) - shuffle<Unzip<0>>(a, b));
+    const Real* end = static_cast<const Real*>(p_.x) + (length ? p_.rows * length : 0);
+    for (int64_t v = 0; v < vectors_; ++v, x += 2 * kLanes) {  // lanes past the inputs are unused
+      const Vec a = load(x, end - x), b = load(x + kLanes, end - x - kLanes);
+      yes[v] = shuffle<Unzip<1>>(a, b) - shuffle<Unzip<0>>(a, b);
+    }
+    int64_t v = 0;
+    for (; v + kBand <= vectors_; v += kBand) {
+      const Belief<Band> belief = sigmoid(*bands(yes + v));
+      *bands(no + v) = belief.no, *bands(yes + v) = belief.yes;
+    }
+    for (; v < vectors_; ++v) {
+      const Belief<Vec> belief = sigmoid(yes[v]);
       no[v] = belief.no, yes[v] = belief.yes;
     }
   }

@@ -23,7 +23,7 @@ class CertainInputs final : public Inputs {
     for_each_piece(plan, runs_.size(), threads, [&](const Tile& tile, int64_t i) {
       const Run& run = runs_[i];
       uint16_t* to = places(tile, i);
-      std::fill_n(to, tile.padded_rows(), run.offset * sizeof(Pair));
+      std::fill_n(to, round_up(tile.padded_rows(), kRows), run.offset * sizeof(Pair));
       p.input == Input::bits ? place_bits(run, tile, to) : place_codes(run, tile, to);
       if (!backward) return;
       sorted_[tile.index * runs_.size() + i].sort(
@@ -66,7 +66,7 @@ class CertainInputs final : public Inputs {
 
  private:
   static constexpr int kBlockEntries = 20480 / sizeof(Pair);
-  static constexpr int kRows = std::min(4, kLanes);  // looked up together, to hide the latency
+  static constexpr int kRows = 4;  // looked up together, to hide the latency of the sums
 
   // A place is the byte offset of a row's entry within its block's tables.
   uint16_t* places(const Tile& tile, int64_t run) const {
@@ -132,9 +132,11 @@ class CertainInputs final : public Inputs {
       Pair sums[kRows];
 #pragma GCC unroll 4
       for (int j = 0; j < kRows; ++j) sums[j] = Add ? y[r + j] : Pair{};
-      for (const uint16_t* from = first + r; from < end; from += stride)
+      for (const uint16_t* from = first + r; from < end; from += stride) {
+        const FourOffsets offsets(from);
 #pragma GCC unroll 4
-        for (int j = 0; j < kRows; ++j) sums[j] += at_offset(tables, from[j]);
+        for (int j = 0; j < kRows; ++j) sums[j] += at_offset(tables, offsets[j]);
+      }
 #pragma GCC unroll 4
       for (int j = 0; j < kRows; ++j) y.set(r + j, sums[j]);
     }

@@ -35,12 +35,13 @@ class Gate final : public Source {
     selection_ = grads_ || keeps ? kept_.selection(group) : Plane();
     const bool ready = grads_ && !selection_.empty();
     if (selection_.empty()) selection_ = scratch(own_selection_, p_.inputs);
+    auto* ahead = reinterpret_cast<const char*>(rows(p_.select, p_.slots, p_.inputs)(0));
     for (int64_t v = 0; v < group.slot_vectors; ++v) {
       Vec negate, boundary;
       rows_to_lanes(rows(p_.negate, v, 1), lanes(v), 1, &negate, 1);
       rows_to_lanes(rows(p_.boundary, v, 1), lanes(v), 1, &boundary, 1);
       slots_[v] = make_slot(sigmoid(negate), sigmoid(boundary));
-      if (!ready) softmax(rows(p_.select, v, p_.inputs), lanes(v), p_.inputs, selection_[v]);
+      if (!ready) softmax(rows(p_.select, v, p_.inputs), lanes(v), p_.inputs, selection_[v], ahead);
     }
     if (!grads_) return;
     grad_selection_.fill(0);

@@ -27,18 +27,19 @@ struct SortedRows {
     std::fill_n(next, run.entries, 0);
     for (int64_t r = 0; r < rows; ++r) ++next[entry(r)];
     const uint16_t spare = spare_row * sizeof(Vec);
-    Chunk* chunk = begin;
+    Chunk* const chunks = begin;
+    std::fill_n(chunks, most_chunks(run, rows), Chunk{{spare, spare, spare, spare}, 0, 1});
+    int used = 0;
     for (int e = run.entries - 1; e >= 0; --e) {
-      end[1] = chunk;
-      const int count = std::exchange(next[e], 4 * (chunk - begin));
-      const uint32_t bin = e * sizeof(Pair);
-      for (int i = 0; i < count || i == 0; i += 4)
-        *chunk++ = {{spare, spare, spare, spare}, bin, Real(i > 0)};
+      end[1] = chunks + used;
+      chunks[used].bin = e * sizeof(Pair), chunks[used].carry = 0;
+      used += std::max((std::exchange(next[e], 4 * used) + 3) / 4, 1);
     }
-    end[0] = chunk;
+    end[0] = chunks + used;
     for (int64_t r = 0; r < rows; ++r) {
-      const unsigned place = next[entry(r)]++;
-      begin[place / 4].rows[place % 4] = r * sizeof(Vec);
+      const unsigned e = entry(r), place = next[e]++;
+      chunks[place / 4].rows[place % 4] = r * sizeof(Vec);
+      chunks[place / 4].bin = e * sizeof(Pair);
     }
   }
 
@@ -50,7 +51,8 @@ struct SortedRows {
     const Chunk* last = end[half];
 #pragma GCC unroll 2
     for (const Chunk* c = begin; c < last; ++c) {
-      const Pair four = (row(c->rows[0]) + row(c->rows[1])) + (row(c->rows[2]) + row(c->rows[3]));
+      const FourOffsets rows(c->rows);
+      const Pair four = (row(rows[0]) + row(rows[1])) + (row(rows[2]) + row(rows[3]));
       sum = {sum.a * c->carry + four.a, sum.b * c->carry + four.b};
       at_offset(histogram, c->bin) = sum;
     }

@@ -12,6 +12,7 @@ namespace treeattn::cpu {
 namespace {
 
 constexpr int kMostEntries = 256;
+constexpr int kMostBits = 6;  // of a run with several factors
 
 // Two slot vectors are looked up together.
 struct Pair {
@@ -49,6 +50,9 @@ struct Run {
   const Factor *begin, *end;  // the first has the least significant digit
   int entries;
   int offset = 0;  // of its table, within a block of tables
+
+  // How many bits it has, if it has nothing else.
+  int bits() const { return entries == 1 << (end - begin) ? end - begin : 0; }
 };
 
 // Ascending thresholds on a column make a ladder, and ascending disjoint ranges a menu.
@@ -74,7 +78,7 @@ inline std::vector<Factor> factors_of(const Problem<Real>& p) {
 
 // A longer run saves lookups, but its table must be paid for by the rows of a tile.
 inline std::vector<Run> runs_of(const std::vector<Factor>& factors, int64_t rows) {
-  const int64_t most = std::clamp<int64_t>(rows / 8, 4, 64);
+  const int64_t most = std::clamp<int64_t>(rows / 8, 4, 1 << kMostBits);
   std::vector<Run> runs;
   for (const Factor& factor : factors) {
     if (runs.empty() || runs.back().entries * factor.digits() > most)
@@ -138,7 +142,46 @@ TREEATTN_INLINE void fold_histogram(const Factor& factor, int half, const Pair* 
   }
 }
 
+// The true half of a run of bits has tables of only a few sizes, whose steps are written out.
+template <int Bits>
+TREEATTN_INLINE void fill_bits(const Pair (&s)[kMostBits], const Pair& sum, Pair* table) {
+  if constexpr (Bits == 0) {
+    table->a = sum.a, table->b = sum.b;
+  } else {
+    fill_bits<Bits - 1>(s, sum, table);
+    fill_bits<Bits - 1>(s, sum + s[Bits - 1], table + (1 << (Bits - 1)));
+  }
+}
+
+// Returns the sum of the histogram, of which `part` picks one vector of the pair.
+template <int Bits>
+TREEATTN_INLINE Vec fold_bits(const Pair* histogram, Vec Pair::* part, Vec (&grad)[kMostBits]) {
+  if constexpr (Bits == 0) {
+    return histogram->*part;
+  } else {
+    const Vec lower = fold_bits<Bits - 1>(histogram, part, grad);
+    const Vec upper = fold_bits<Bits - 1>(histogram + (1 << (Bits - 1)), part, grad);
+    grad[Bits - 1] += upper;
+    return lower + upper;
+  }
+}
+
+// Calls `function` with the number as a constant.
+template <int Bits = kMostBits, class Function>
+TREEATTN_INLINE void with_bits(int bits, Function function) {
+  if (bits == Bits) return function(std::integral_constant<int, Bits>());
+  if constexpr (Bits > 1) with_bits<Bits - 1>(bits, function);
+}
+
 TREEATTN_INLINE void fill_table(const Run& run, int half, PairOfLines s, Pair* table) {
+  if (half && run.bits()) {
+    return with_bits(run.bits(), [&](auto bits) TREEATTN_LAMBDA {
+      Pair weights[kMostBits];
+#pragma GCC unroll 6
+      for (int j = 0; j < bits.value; ++j) weights[j] = s[run.begin->first + j];
+      fill_bits<bits.value>(weights, Pair{}, table);
+    });
+  }
   fill_table(*run.begin, half, s, table);
   int filled = run.begin->digits();
   for (const Factor* factor = run.begin + 1; factor < run.end; filled *= factor++->digits()) {
@@ -154,9 +197,22 @@ TREEATTN_INLINE void fill_table(const Run& run, int half, PairOfLines s, Pair* t
 
 // This one spoils the histogram.
 TREEATTN_INLINE void fold_histogram(const Run& run, int half, Pair* histogram, PairOfLines grad) {
+  if (half && run.bits()) {
+    return with_bits(run.bits(), [&](auto bits) TREEATTN_LAMBDA {
+      const auto fold = [&](Vec Pair::* part, Vec* to) TREEATTN_LAMBDA {
+        Vec sums[kMostBits];
+#pragma GCC unroll 6
+        for (int j = 0; j < bits.value; ++j) sums[j] = to[j];
+        fold_bits<bits.value>(histogram, part, sums);
+#pragma GCC unroll 6
+        for (int j = 0; j < bits.value; ++j) to[j] = sums[j];
+      };
+      fold(&Pair::a, grad.a + run.begin->first), fold(&Pair::b, grad.b + run.begin->first);
+    });
+  }
   int left = run.entries;
   for (const Factor* factor = run.end - 1; factor > run.begin; --factor) {
-    left = factor->size == 1 ? left / 2 : left / factor->digits();
+    left /= factor->digits();
     Pair own[kMostEntries / 2];
     for (int digit = half; digit <= factor->size; ++digit) {
       Pair sum{};

@@ -28,18 +28,24 @@ TREEATTN_INLINE Vec careful_sum(Vec* a, Vec* b, int64_t n, Term term) {
 TREEATTN_INLINE Vec like(const Vec&, Vec v) { return v; }
 TREEATTN_INLINE Band like(const Band&, Vec v) { return all(v); }
 
-// From `count` rows of n logits to a line of n vectors.
+// From `count` rows of n logits to a line of n vectors. Meanwhile it fetches as much from `ahead`:
+// the processor cannot foresee such short rows.
 template <class Rows>
-TREEATTN_INLINE void softmax(Rows logits, int64_t count, int64_t n, Vec* line) {
+TREEATTN_INLINE void softmax(Rows logits, int64_t count, int64_t n, Vec* line, const char*& ahead) {
   rows_to_lanes(logits, count, n, line, 1);
   Band tops = band_of([&](int q) { return line[std::max<int64_t>(n - 1 - q, 0)]; });
   for (int64_t i = 0; i < n / kBand; ++i) tops = max(tops, bands(line)[i]);
   const Vec top = max(max(tops.at[0], tops.at[1]), max(tops.at[2], tops.at[3]));
-  const Vec scale = 1 / careful_sum(line, line, n, [top](auto& x, auto&) TREEATTN_LAMBDA {
+  const char* next = ahead;
+  const Vec scale = 1 / careful_sum(line, line, n, [top, &next](auto& x, auto&) TREEATTN_LAMBDA {
+#pragma GCC unroll 4
+                      for (size_t i = 0; i < sizeof x; i += 64) __builtin_prefetch(next + i, 0, 2);
+                      next += sizeof x;
                       const auto weight = exp(x - like(x, top));
                       x = weight;
                       return weight;
                     });
+  ahead = next;
 #pragma GCC unroll 4
   for (int64_t i = 0; i < n; ++i) line[i] *= scale;
 }

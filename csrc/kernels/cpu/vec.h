@@ -48,6 +48,17 @@ TREEATTN_INLINE T& at_offset(T* array, size_t bytes) {
   return *reinterpret_cast<T*>(reinterpret_cast<char*>(array) + bytes);
 }
 
+// Four offsets in one load: a step that looks things up has no loads to spare.
+class FourOffsets {
+ public:
+  TREEATTN_INLINE explicit FourOffsets(const uint16_t* from) { std::memcpy(&word_, from, 8); }
+  TREEATTN_INLINE uint16_t operator[](int i) const { return word_ >> 16 * i; }
+
+ private:
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  uint64_t word_;
+};
+
 // The first `count` lanes from memory; the others are zero.
 TREEATTN_INLINE Vec load(const Real* from, int64_t count = kLanes) {
   Vec v{};
@@ -105,23 +116,32 @@ struct Blocks {
   static constexpr int at(int i) { return (i & Size ? kLanes + i - Size : i) + Odd * Size; }
 };
 
+// `Zip` within each 16 bytes, which every instruction set does in one step.
+constexpr int kNarrow = 16 / sizeof(Real);
+template <int Half>
+struct NarrowZip {
+  static constexpr int at(int i) {
+    return i % 2 * kLanes + i / kNarrow * kNarrow + (Half * kNarrow + i % kNarrow) / 2;
+  }
+};
+
+// The even blocks of `a` and the odd blocks of `b` in their places, or else the others swapped.
+template <int Size, bool Swap>
+struct Alternate {
+  static constexpr int at(int i) { return (i & Size ? kLanes : 0) + (Swap ? i ^ Size : i); }
+};
+
 template <int Size = kLanes / 2>
 TREEATTN_INLINE void transpose(Vec (&square)[kLanes]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     if (i & Size) continue;
     const Vec a = square[i], b = square[i | Size];
-    square[i] = shuffle<Blocks<Size, 0>>(a, b);
-    square[i | Size] = shuffle<Blocks<Size, 1>>(a, b);
+    square[i] = Size < kNarrow ? shuffle<NarrowZip<0>>(a, b) : shuffle<Blocks<Size, 0>>(a, b);
+    square[i | Size] =
+        Size < kNarrow ? shuffle<NarrowZip<1>>(a, b) : shuffle<Blocks<Size, 1>>(a, b);
   }
   if constexpr (Size > 1) transpose<Size / 2>(square);
-}
-
-template <int Size = kLanes / 2>
-TREEATTN_INLINE Real sum_lanes(Vec v) {
-  v = shuffle<Blocks<Size, 0>>(v, v) + shuffle<Blocks<Size, 1>>(v, v);
-  if constexpr (Size > 1) return sum_lanes<Size / 2>(v);
-  return v[0];
 }
 
 // Lane i of the result is the sum of the lanes of square[i].
@@ -130,7 +150,7 @@ TREEATTN_INLINE Vec sum_each(Vec (&square)[kLanes]) {
 #pragma GCC unroll 8
   for (int i = 0; i < Size; ++i) {
     const Vec a = square[i], b = square[i + Size];
-    square[i] = shuffle<Blocks<Size, 0>>(a, b) + shuffle<Blocks<Size, 1>>(a, b);
+    square[i] = shuffle<Alternate<Size, false>>(a, b) + shuffle<Alternate<Size, true>>(a, b);
   }
   if constexpr (Size > 1) return sum_each<Size / 2>(square);
   return square[0];

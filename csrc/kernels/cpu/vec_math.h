@@ -61,9 +61,18 @@ TREEATTN_INLINE Band log(const Band& x) {
   return {log(x.at[0]), log(x.at[1]), log(x.at[2]), log(x.at[3])};
 }
 
+TREEATTN_INLINE Belief<Band> sigmoid(const Band& logit) {
+  const auto by_sign = [&](const Band& negative, const Band& other) TREEATTN_LAMBDA {
+    return band_of([&](int q) { return logit.at[q] < 0 ? negative.at[q] : other.at[q]; });
+  };
+  const Band odds = exp(min(all(0) - logit, logit)), likely = all(1) / (all(1) + odds);
+  const Band other = odds * likely;
+  return {by_sign(likely, other), by_sign(other, likely)};
+}
+
 TREEATTN_INLINE Belief<Vec> sigmoid(Vec logit) {
-  const Vec odds = exp(logit < 0 ? logit : -logit), likely = 1 / (1 + odds), other = odds * likely;
-  return {logit < 0 ? likely : other, logit < 0 ? other : likely};
+  const Belief<Band> belief = sigmoid(all(logit));
+  return {belief.no.at[0], belief.yes.at[0]};
 }
 
 // Subnormal numbers are far below kSmallestTrusted, and on x86 they take a hundred times as long.
