@@ -62,9 +62,10 @@ def test_odd_shapes(gpu, kind, shape):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-@pytest.mark.parametrize("scale", [1, 3000])
-def test_float64_in_one_allocation(gpu, kind, scale):
-    sample = saturated(replace(kind, rows=35, depth=3), scale)
+@pytest.mark.parametrize(("scale", "shape"), [(1, SHAPES[3]), (3000, DEEP)], ids=["odd", "wide"])
+def test_float64_in_one_allocation(gpu, kind, scale, shape):
+    """Its products are also those of float32 before sm_80."""
+    sample = saturated(replace(kind, **shape), scale)
     check(replace(gpu, sanitized=False), sample, torch.float64)
 
 

@@ -47,28 +47,53 @@ struct GroupBeliefs {
   }
 };
 
+// Adds a step's matrix of weights times the 8 inputs from the line `input` on.
+template <bool kCertain, class Real>
+__device__ __forceinline__ void add_step(const Pass<Real>& p, const Real* weights, int64_t input,
+                                         Real (&no)[4][4], Real (&yes)[4][4]) {
+  const Lane lane;
+  if constexpr (kTensorCores<Real>) {
+    const Quad<Real> q = load_quad(weights + 4 * lane_index());
+    const Left s = left_of(q.at[0], q.at[1], q.at[2], q.at[3]);
+    const auto a = load_inputs<kCertain>(p, input + lane.t, 4 * lane.g);
+    const auto b = load_inputs<kCertain>(p, input + lane.t + 4, 4 * lane.g);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      multiply_add<kCertain>(no[j], s, right_of<kCertain>(a.at[j].no, b.at[j].no));
+      multiply_add<kCertain>(yes[j], s, right_of<kCertain>(a.at[j].yes, b.at[j].yes));
+    }
+  } else {
+#pragma unroll 1
+    for (int k = 0; k < 4; ++k) {
+      const Quad<Real> s = load_quad(weights + 4 * (4 * lane.g + k));
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const int later = n / 2, half = n % 2;
+        const auto x = load_inputs<kCertain>(p, input + k + 4 * later, 8 * lane.t + 4 * half);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int j = i % 4, m = i / 4;
+          no[j][2 * m + half] += s.at[2 * later + m] * x.at[j].no;
+          yes[j][2 * m + half] += s.at[2 * later + m] * x.at[j].yes;
+        }
+      }
+    }
+  }
+}
+
 template <bool kCertain, class Real>
 __device__ __forceinline__ GroupBeliefs<Real> select_inputs(const Pass<Real>& p, int64_t tile,
                                                             int64_t first_line) {
   constexpr int kRun = 8;  // steps that the tensor cores sum by themselves
-  const Lane lane;
-  const Real* weights = p.weights + first_line * p.input_lines() + 4 * lane_index();
-  int64_t input = tile * p.input_lines() + lane.t;
+  const Real* weights = p.weights + first_line * p.input_lines();
+  int64_t input = tile * p.input_lines();
   GroupBeliefs<Real> y{};
   for (int64_t left = p.steps; left > 0; left -= kRun) {
     Real no[4][4] = {}, yes[4][4] = {};
     const int run = int(left < kRun ? left : kRun);
 #pragma unroll 2
     for (int step = 0; step < run; ++step, weights += 4 * kWarp, input += kStep) {
-      const Quad<Real> q = load_quad(weights);
-      const Left<Real> s = left_of(q.at[0], q.at[1], q.at[2], q.at[3]);
-      const auto a = load_inputs<kCertain>(p, input, 4 * lane.g);
-      const auto b = load_inputs<kCertain>(p, input + 4, 4 * lane.g);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        multiply_add<kCertain>(no[j], s, right_of<kCertain>(a.at[j].no, b.at[j].no));
-        multiply_add<kCertain>(yes[j], s, right_of<kCertain>(a.at[j].yes, b.at[j].yes));
-      }
+      add_step<kCertain>(p, weights, input, no, yes);
     }
 #pragma unroll
     for (int n = 0; n < 16; ++n) {

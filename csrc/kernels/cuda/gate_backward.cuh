@@ -53,27 +53,70 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) chain_backward(cons
   }
 }
 
-// d y.no and -d y.yes as left operands, with the rows laid out as in GroupBeliefs.
+// d y.no and -d y.yes for four adjacent rows: the pulls on an input that is true, and false.
 template <class Real>
-struct Pulls {
-  Left<Real> to_true[4], to_false[4];
+__device__ __forceinline__ Quad<Belief<Real>> load_pulls(const Pass<Real>& p, int64_t line,
+                                                         int row) {
+  const Quad<Real> packed = load_quad(p.selected + line * kTile + row);
+  const Quad<Real> d = load_quad(p.selected_grad + line * kTile + row);
+  Quad<Belief<Real>> pulls;
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const Belief<Real> y = unpack(packed.at[j]);
+    pulls.at[j] = {-d.at[j] * y.yes, d.at[j] * y.no};
+  }
+  return pulls;
+}
 
-  __device__ __forceinline__ Pulls(const Pass<Real>& p, int64_t tile, int64_t first_line) {
-    const Lane lane;
+// Adds a tile's pulls of the 16 slots from `line` on, on `steps` steps from the line `input` on.
+template <bool kCertain, class Real>
+__device__ __forceinline__ void add_pulls(const Pass<Real>& p, int64_t line, int64_t input,
+                                          int64_t steps, Real (&sums)[kSelectSteps][4]) {
+  const Lane lane;
+  if constexpr (kTensorCores<Real>) {
+    Belief<Left> pulls[4];  // the rows are laid out as in GroupBeliefs
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int64_t line = tile * p.slot_lines() + first_line + lane.g + i % 2 * 8;
-      const int64_t at = line * kTile + 8 * lane.t + i / 2 * 4;
-      const Quad<Real> packed = load_quad(p.selected + at), d = load_quad(p.selected_grad + at);
+      const auto q = load_pulls(p, line + lane.g + i % 2 * 8, 8 * lane.t + i / 2 * 4);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pulls[j].no.set(i, q.at[j].no), pulls[j].yes.set(i, q.at[j].yes);
+    }
+#pragma unroll
+    for (int step = 0; step < kSelectSteps; ++step) {
+      if (step >= steps) continue;
+      const auto a = load_inputs<kCertain>(p, input + step * kStep + lane.g, 8 * lane.t);
+      const auto b = load_inputs<kCertain>(p, input + step * kStep + lane.g, 8 * lane.t + 4);
+      Real up[4] = {}, down[4] = {};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const Belief<Real> y = unpack(packed.at[j]);
-        to_true[j].set(i, d.at[j] * y.no);
-        to_false[j].set(i, -d.at[j] * y.yes);
+        multiply_add<kCertain>(up, pulls[j].yes, right_of<kCertain>(a.at[j].yes, b.at[j].yes));
+        multiply_add<kCertain>(down, pulls[j].no, right_of<kCertain>(a.at[j].no, b.at[j].no));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[step][i] += up[i] + down[i];
+    }
+  } else {
+#pragma unroll 1
+    for (int row = 0; row < kTile; row += 4) {
+      const Quad<Belief<Real>> pulls[2] = {load_pulls(p, line + lane.g, row),
+                                           load_pulls(p, line + lane.g + 8, row)};
+#pragma unroll
+      for (int n = 0; n < 2 * kSelectSteps; ++n) {
+        if (n / 2 >= steps) continue;
+        const auto x = load_inputs<kCertain>(p, input + n / 2 * kStep + 2 * lane.t + n % 2, row);
+#pragma unroll
+        for (int m = 0; m < 2; ++m) {
+          Real sum = 0;
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            sum = sum + pulls[m].at[j].no * x.at[j].no + pulls[m].at[j].yes * x.at[j].yes;
+          }
+          sums[n / 2][2 * m + n % 2] += sum;
+        }
       }
     }
   }
-};
+}
 
 // A warp for each 64 inputs, slot of a group, and part. It keeps its sums in registers throughout.
 template <bool kCertain, class Real>
@@ -86,22 +129,8 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) select_backward(con
 
   Real sums[kSelectSteps][4] = {};
   for (int64_t tile = part; tile < p.tiles; tile += p.select_grads.count) {
-    const Pulls<Real> pulls(p, tile, matrix * kGroup);
-#pragma unroll
-    for (int step = 0; step < kSelectSteps; ++step) {
-      if (first_step + step >= p.steps) continue;
-      const int64_t input = tile * p.input_lines() + (first_step + step) * kStep + lane.g;
-      const auto a = load_inputs<kCertain>(p, input, 8 * lane.t);
-      const auto b = load_inputs<kCertain>(p, input, 8 * lane.t + 4);
-      Real up[4] = {}, down[4] = {};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        multiply_add<kCertain>(up, pulls.to_true[j], right_of<kCertain>(a.at[j].yes, b.at[j].yes));
-        multiply_add<kCertain>(down, pulls.to_false[j], right_of<kCertain>(a.at[j].no, b.at[j].no));
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[step][i] += up[i] + down[i];
-    }
+    add_pulls<kCertain>(p, tile * p.slot_lines() + matrix * kGroup,
+                        tile * p.input_lines() + first_step * kStep, p.steps - first_step, sums);
   }
 
   const int64_t group = matrix / p.slots, k = matrix % p.slots;
@@ -115,18 +144,57 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) select_backward(con
   }
 }
 
-// The transposed weights of 8 slots and 16 inputs. A quad has two slots and two inputs of one step,
-// so row g is the input g % 4 of `step`, which is one higher from g = 4, and column t is slot
-// `slot`.
+// The weights of the slots `slot` and `slot` + 8 for the inputs g % 4 and g % 4 + 4 of a step.
 template <class Real>
-__device__ __forceinline__ Left<Real> transposed_weights(const Pass<Real>& p, int64_t matrix,
-                                                         int64_t step, int slot) {
-  Quad<Real> s{};
-  if (step < p.steps) {
-    s = load_quad(p.weights + (matrix * p.steps + step) * 4 * kWarp +
-                  (slot * 4 + Lane().g % 4) * 4);
+__device__ __forceinline__ Quad<Real> load_weights(const Pass<Real>& p, int64_t matrix,
+                                                   int64_t step, int slot) {
+  if (step >= p.steps) return {};
+  return load_quad(p.weights + (matrix * p.steps + step) * 4 * kWarp +
+                   (slot * 4 + Lane().g % 4) * 4);
+}
+
+// Adds a matrix's transposed weights times its slots' gradients `d`. In the m-th product, the rows
+// g and g + 8 are the two inputs that load_weights gives for `step` + 2m.
+template <class Real>
+__device__ __forceinline__ void add_truths(const Pass<Real>& p, int64_t matrix, int64_t step,
+                                           const Real* d, Real (&sums)[kTruthSteps / 2][4][4]) {
+  const Lane lane;
+  if constexpr (kTensorCores<Real>) {
+    Quad<Real> q[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) q[i] = load_quad(d + (lane.t + 4 * i) * kTile + 4 * lane.g);
+#pragma unroll
+    for (int m = 0; m < kTruthSteps / 2; ++m) {
+      const Quad<Real> a = load_weights(p, matrix, step + 2 * m, lane.t);
+      const Quad<Real> b = load_weights(p, matrix, step + 2 * m, lane.t + 4);
+      const Left first = left_of(a.at[0], a.at[2], a.at[1], a.at[3]);
+      const Left second = left_of(b.at[0], b.at[2], b.at[1], b.at[3]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        Real c[4] = {};
+        multiply_add(c, first, right_of(q[0].at[j], q[2].at[j]));
+        multiply_add(c, second, right_of(q[1].at[j], q[3].at[j]));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[m][j][i] += c[i];
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int slot = 0; slot < kGroup / 2; ++slot) {
+#pragma unroll
+      for (int n = 0; n < kTruthSteps; ++n) {
+        const int m = n / 2, half = n % 2;
+        const Quad<Real> s = load_weights(p, matrix, step + 2 * m, slot);
+        const Real* at = d + slot * kTile + 8 * lane.t + 4 * half;
+        const Quad<Real> a = load_quad(at), b = load_quad(at + 8 * kTile);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          sums[m][j][half] += s.at[0] * a.at[j] + s.at[1] * b.at[j];
+          sums[m][j][2 + half] += s.at[2] * a.at[j] + s.at[3] * b.at[j];
+        }
+      }
+    }
   }
-  return left_of(s.at[0], s.at[2], s.at[1], s.at[3]);
 }
 
 // A warp for each 32 inputs, tile, and part of the slots.
@@ -140,24 +208,8 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) truth_backward(cons
 
   Real sums[kTruthSteps / 2][4][4] = {};
   for (int64_t matrix = part; matrix < p.groups * p.slots; matrix += p.truth_parts) {
-    const int64_t line = tile * p.slot_lines() + matrix * kGroup + lane.t;
-    Quad<Real> d[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      d[i] = load_quad(p.selected_grad + (line + 4 * i) * kTile + 4 * lane.g);
-#pragma unroll
-    for (int m = 0; m < kTruthSteps / 2; ++m) {
-      const Left<Real> first = transposed_weights(p, matrix, first_step + 2 * m, lane.t);
-      const Left<Real> second = transposed_weights(p, matrix, first_step + 2 * m, lane.t + 4);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        Real c[4] = {};
-        multiply_add(c, first, right_of(d[0].at[j], d[2].at[j]));
-        multiply_add(c, second, right_of(d[1].at[j], d[3].at[j]));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[m][j][i] += c[i];
-      }
-    }
+    const Real* d = p.selected_grad + (tile * p.slot_lines() + matrix * kGroup) * kTile;
+    add_truths(p, matrix, first_step, d, sums);
   }
 
   Real* lines = p.truth_grad + (part * p.tiles + tile) * p.input_lines() * kTile;

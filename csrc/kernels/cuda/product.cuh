@@ -6,7 +6,7 @@
 //
 // Tensor cores keep 11 bits of a float32 and all of its range, so each number goes in as two
 // pieces, which keep 20 or more. They round sums towards zero: callers move a sum out after a few
-// products. Float64, and devices before sm_80, multiply through shuffles.
+// products. In float64, and before sm_80, a lane loads all that its part of the result needs.
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -25,79 +25,52 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], con
 
 namespace treeattn::cuda {
 
+template <class Real>
+constexpr bool kTensorCores =
+#ifdef TREEATTN_TENSOR_CORES
+    sizeof(Real) == sizeof(float);
+#else
+    false;
+#endif
+
 struct Lane {
   int g = lane_index() / 4, t = lane_index() % 4;
 };
 
-// A lane's part of a matrix, ready to be multiplied.
-template <class Real, int kCount>
-struct Operand {
-  Real whole[kCount];
-
-  __device__ __forceinline__ void set(int i, Real value) { whole[i] = value; }
-  __device__ __forceinline__ void set_exact(int i, Real value) { whole[i] = value; }
-};
-
-template <class Real>
-using Left = Operand<Real, 4>;
-template <class Real>
-using Right = Operand<Real, 2>;
-
-// c += a * b. `kExact` says that b holds only 0 and 1.
-template <bool kExact = false, class Real>
-__device__ __forceinline__ void multiply_add(Real (&c)[4], const Left<Real>& a,
-                                             const Right<Real>& b) {
-  const Lane lane;
-#pragma unroll 1
-  for (int k = 0; k < 4; ++k) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Real upper = __shfl_sync(kAllLanes, a.whole[2 * half], 4 * lane.g + k);
-      const Real lower = __shfl_sync(kAllLanes, a.whole[2 * half + 1], 4 * lane.g + k);
-      const Real even = __shfl_sync(kAllLanes, b.whole[half], 8 * lane.t + k);
-      const Real odd = __shfl_sync(kAllLanes, b.whole[half], 8 * lane.t + 4 + k);
-      c[0] += upper * even, c[1] += upper * odd, c[2] += lower * even, c[3] += lower * odd;
-    }
-  }
-}
-
-#ifdef TREEATTN_TENSOR_CORES
+// A lane's part of a matrix, in its two pieces.
 template <int kCount>
-struct Operand<float, kCount> {
+struct Operand {
   float high[kCount], low[kCount];
 
   __device__ __forceinline__ void set(int i, float value) {
     high[i] = __uint_as_float(__float_as_uint(value) & 0xffffe000);
     low[i] = value - high[i];
   }
-  __device__ __forceinline__ void set_exact(int i, float value) { high[i] = value, low[i] = 0; }
 };
 
-template <bool kExact = false>
-__device__ __forceinline__ void multiply_add(float (&c)[4], const Left<float>& a,
-                                             const Right<float>& b) {
-  if constexpr (!kExact) mma_tf32(c, a.high, b.low);
-  mma_tf32(c, a.low, b.high);
-  mma_tf32(c, a.high, b.high);
-}
-#endif
+using Left = Operand<4>;
+using Right = Operand<2>;
 
-template <class Real>
-__device__ __forceinline__ Left<Real> left_of(Real a0, Real a1, Real a2, Real a3) {
-  Left<Real> a;
+__device__ __forceinline__ Left left_of(float a0, float a1, float a2, float a3) {
+  Left a;
   a.set(0, a0), a.set(1, a1), a.set(2, a2), a.set(3, a3);
   return a;
 }
 
-template <bool kExact = false, class Real>
-__device__ __forceinline__ Right<Real> right_of(Real b0, Real b1) {
-  Right<Real> b;
-  if constexpr (kExact) {
-    b.set_exact(0, b0), b.set_exact(1, b1);
-  } else {
-    b.set(0, b0), b.set(1, b1);
-  }
+// `kExact` says that the matrix holds only 0 and 1.
+template <bool kExact = false>
+__device__ __forceinline__ Right right_of(float b0, float b1) {
+  Right b{{b0, b1}, {}};
+  if constexpr (!kExact) b.set(0, b0), b.set(1, b1);
   return b;
+}
+
+// c += a * b, where there are tensor cores.
+template <bool kExact = false, class Real>
+__device__ __forceinline__ void multiply_add(Real (&c)[4], const Left& a, const Right& b) {
+  if constexpr (!kExact) mma_tf32(c, a.high, b.low);
+  mma_tf32(c, a.low, b.high);
+  mma_tf32(c, a.high, b.high);
 }
 
 // Adds to result[j] the j-th 8 columns of the product of left(m, k) and right(k, n), for k up to
@@ -106,17 +79,30 @@ template <bool kExact = false, int kWidth, class Real, class LeftAt, class Right
 __device__ __forceinline__ void multiply(Real (&result)[kWidth][4], int length, LeftAt left,
                                          RightAt right) {
   const Lane lane;
+  const int m = lane.g;
+  if constexpr (kTensorCores<Real>) {
 #pragma unroll 2
-  for (int first = 0; first < length; first += 8) {
-    const int k = first + lane.t, m = lane.g;
-    const auto a = left_of<Real>(left(m, k), left(m + 8, k), left(m, k + 4), left(m + 8, k + 4));
+    for (int first = 0; first < length; first += 8) {
+      const int k = first + lane.t;
+      const Left a = left_of(left(m, k), left(m + 8, k), left(m, k + 4), left(m + 8, k + 4));
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      const int n = 8 * j + lane.g;
-      Real c[4] = {};
-      multiply_add<kExact>(c, a, right_of<kExact, Real>(right(k, n), right(k + 4, n)));
+      for (int j = 0; j < kWidth; ++j) {
+        const int n = 8 * j + lane.g;
+        Real c[4] = {};
+        multiply_add<kExact>(c, a, right_of<kExact>(right(k, n), right(k + 4, n)));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) result[j][i] += c[i];
+        for (int i = 0; i < 4; ++i) result[j][i] += c[i];
+      }
+    }
+  } else {
+#pragma unroll 2
+    for (int k = 0; k < length; ++k) {
+      const Real upper = left(m, k), lower = left(m + 8, k);
+#pragma unroll
+      for (int n = 0; n < 2 * kWidth; ++n) {
+        const Real b = right(k, n / 2 * 8 + 2 * lane.t + n % 2);
+        result[n / 2][n % 2] += upper * b, result[n / 2][2 + n % 2] += lower * b;
+      }
     }
   }
 }
