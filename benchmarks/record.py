@@ -16,6 +16,7 @@ def record(path: Path, results: object) -> None:
         "cpu": torch.cpu.get_capabilities()["cpu_name"],
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         "python": platform.python_version(),
         "packages": {d.name: d.version for d in distributions() if d.name in PACKAGES},
     }

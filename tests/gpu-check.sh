@@ -18,6 +18,7 @@ print(*(f"{major}{minor}-real" for major, minor in capabilities), sep=";")')
   --config-settings cmake.define.TREEATTN_CUDA=ON \
   --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="$CUDAARCHS" .
 export PYTHONPATH=$work-site${PYTHONPATH:+:$PYTHONPATH} TREEATTN_TEST_DEVICE=cuda OMP_NUM_THREADS=1
+export TORCHINDUCTOR_CACHE_DIR=$work/inductor
 
 failed=()
 stage() {
@@ -43,7 +44,9 @@ for tool in memcheck racecheck; do
     "${pytest[@]}" tests/test_cuda_device.py -k reach_every_kernel
 done
 
+# What the rivals' autotuner chose on a busy GPU may not be their best.
 wait
+find "$work" -name '*.best_config' -delete
 stage benchmark "${benchmark[@]}" --rows 4096 65536 --out "$results"
 
 if ((${#failed[@]})); then

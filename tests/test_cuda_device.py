@@ -32,11 +32,11 @@ def step(sample, t):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-@pytest.mark.parametrize(("depth", "scale"), [(4, 1), (3, 40), (7, 1)])
-def test_small_shapes_reach_every_kernel(gpu, kind, depth, scale):
+@pytest.mark.parametrize(("depth", "slots", "scale"), [(4, 5, 1), (3, 9, 40), (7, 2, 1)])
+def test_small_shapes_reach_every_kernel(gpu, kind, depth, slots, scale):
     """These also run under compute-sanitizer."""
     leaf_scale = 1 if kind.read == "mean" else scale
-    sizes = {"rows": 33, "depth": depth, "slots": depth + 2, "trees": 1 if depth > 6 else 2}
+    sizes = {"rows": 33, "depth": depth, "slots": slots, "trees": 1 if depth > 6 else 2}
     check(replace(kind, scale=scale, leaf_scale=leaf_scale, **sizes), gpu)
 
 
@@ -113,7 +113,7 @@ def test_fit_learns_a_function_on_the_device(device):
     torch.manual_seed(0)
     x = torch.rand(512, 6) < 0.5
     y = ((x[:, 0] & x[:, 1]) | x[:, 4]).long()
-    layer = treeattn.TreeAttention(6, 2, depth=4, leaves="classes", device=device)
-    treeattn.fit(layer, x.to(device), y.to(device), steps=300, progress=False)
+    layer = treeattn.TreeAttention(6, 2, depth=4, leaves="classes")
+    treeattn.fit(layer, x, y, steps=300, device=device, progress=False)
     assert layer.leaves.device.type == torch.device(device).type
     assert (layer.harden().predict(x.float().numpy()) == y.numpy()).all()
