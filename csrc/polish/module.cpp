@@ -11,26 +11,27 @@ template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 
 PYBIND11_MODULE(_polish, module) {
-  module.def("sweep", [](const Array<uint8_t>& codes, const Array<int32_t>& ranges, int loss,
-                         const Array<float>& target, const Array<float>& weight,
-                         Array<int32_t> input, Array<bool> negate, Array<bool> boundary,
-                         Array<int32_t> levels, const Array<float>& step, const Array<float>& bias,
-                         int32_t lowest, int32_t highest, double change, double keep, uint32_t seed) {
-    const Rows rows{codes.shape(0), codes.shape(1),          ranges.shape(0), codes.data(),
-                    ranges.data(),  static_cast<Loss>(loss), target.data(),   weight.data()};
-    const Trees trees{input.shape(0),
-                      input.shape(1),
-                      input.shape(2),
-                      levels.shape(2),
-                      input.mutable_data(),
-                      negate.mutable_data(),
-                      boundary.mutable_data(),
-                      levels.mutable_data(),
-                      step.data(),
-                      bias.data(),
-                      lowest,
-                      highest};
-    py::gil_scoped_release released;
-    sweep(rows, trees, {change, keep}, seed);
-  });
+  module.def(
+      "sweep", [](const Array<uint8_t>& codes, const Array<int32_t>& ranges, int loss,
+                  const Array<float>& target, const Array<float>& weight, Array<int32_t> input,
+                  Array<bool> negate, Array<bool> boundary, Array<int32_t> levels,
+                  const Array<float>& step, const Array<float>& bias, int32_t lowest,
+                  int32_t highest, double change, double keep, uint32_t seed) {
+        const Rows rows{codes.shape(0), codes.shape(1),          ranges.shape(0), codes.data(),
+                        ranges.data(),  static_cast<Loss>(loss), target.data(),   weight.data()};
+        const Trees trees{input.shape(0),
+                          input.shape(1),
+                          input.shape(2),
+                          levels.shape(2),
+                          input.mutable_data(),
+                          negate.mutable_data(),
+                          boundary.mutable_data(),
+                          levels.mutable_data(),
+                          step.data(),
+                          bias.data(),
+                          lowest,
+                          highest};
+        py::gil_scoped_release released;
+        sweep(rows, trees, {change, keep}, seed);
+      });
 }

@@ -48,6 +48,10 @@ class Sweep {
       scores_.read_leaves(tree_);
       for (int64_t r = 0; r < rows_.count; ++r) scores_.put_in(r, walk(r, 0));
     }
+    if (rows_.loss == Loss::values) {
+      const double variance = scores_.mean_squared_error() + kLeastVariance;
+      prices_ = {prices_.change * variance, prices_.keep * variance};
+    }
     for (tree_ = 0; tree_ < trees_.count; ++tree_) {
       scores_.read_leaves(tree_);
       for (int32_t r = 0; r < rows_.count; ++r) {
@@ -60,8 +64,9 @@ class Sweep {
   }
 
  private:
-  // Rows whose two costs differ by less do not steer the search, but count when it is checked.
+  // Rows whose two costs differ by less, in prices, do not steer the search; the check counts them.
   static constexpr float kNegligible = 1e-3f;
+  static constexpr double kLeastVariance = 1e-6;
 
   const uint8_t* codes(int64_t row) const { return rows_.codes + row * rows_.columns; }
   int64_t slot(int64_t node, int64_t k) const {
@@ -91,14 +96,15 @@ class Sweep {
   // Each visit arrives with its present leaf and cost on the side that `right` names.
   void descend(int64_t node, Visits visits) {
     if (node >= trees_.nodes) return refit_leaf(node - trees_.nodes, visits);
-    if (length(node) == 0) offer_branch(node);
+    const bool searching = std::isfinite(prices_.change);
+    if (searching && length(node) == 0) offer_branch(node);
     for (Visit& v : visits) {
       const bool right = chain(v.row, node);
       v.leaf[right] = v.leaf[v.right], v.cost[right] = v.cost[v.right];
       v.leaf[!right] = walk(v.row, 2 * node + 1 + !right);
       v.cost[!right] = scores_.cost(v.row, v.leaf[!right]);
     }
-    improve_chain(node, visits);
+    if (searching) improve_chain(node, visits);
     if (prune_chain(node, visits)) {
       for (Visit& v : visits) v.leaf[1] = walk(v.row, 2 * node + 2), v.cost[1] = v.cost[0];
     }
@@ -142,7 +148,7 @@ class Sweep {
     const int64_t size = offsets_.back();
     for (const Visit* v : open_) {
       const double extra = v->extra();
-      if (std::abs(extra) < kNegligible * rows_.weight[v->row]) continue;
+      if (std::abs(extra) < kNegligible * prices_.change) continue;
       double* sums = &sums_[chain(v->row, node, k + 1) * size + 1];
       const uint8_t* row = codes(v->row);
       for (int64_t c = 0; c < rows_.columns; ++c) sums[offsets_[c] + row[c]] += extra;
@@ -255,7 +261,7 @@ class Sweep {
 
   const Rows& rows_;
   const Trees& trees_;
-  const Prices prices_;
+  Prices prices_;
   std::mt19937 random_;
   Scores scores_;
   int64_t tree_ = 0;

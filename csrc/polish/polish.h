@@ -33,9 +33,9 @@ struct Trees {
   int32_t lowest, highest;
 };
 
-// In units of the weighted sum of the rows' losses.
+// In nats, summed over the rows. Squared errors are divided by their mean at the start.
 struct Prices {
-  double change;  // what a change of a slot or of a leaf value must gain
+  double change;  // what a change of a slot or of a leaf value must gain; infinite to only prune
   double keep;    // what a slot must be worth to stay switched on
 };
 

@@ -39,6 +39,14 @@ class Scores {
     if (rows_.loss == Loss::classes) to_odds(&sums_[row * V_], &odds_[row * V_]);
   }
 
+  // With all trees put in.
+  double mean_squared_error() const {
+    double sum = 0;
+    for (int64_t i = 0; i < rows_.count * V_; ++i)
+      sum += rows_.weight[i / V_] * std::pow(sums_[i] - rows_.target[i], 2);
+    return sum / std::max<int64_t>(rows_.count * V_, 1);
+  }
+
   float cost(int64_t row, int64_t leaf) const {
     if (rows_.loss == Loss::classes) {
       return -rows_.weight[row] * std::log(odds(row, leaf, label(row)) / all_odds(row, leaf));

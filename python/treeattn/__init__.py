@@ -12,6 +12,8 @@ _HOMES = {
     "Thresholds": "treeattn.thresholds",
     "TreeAttention": "treeattn.layer",
     "WithLoss": "treeattn.with_loss",
+    "TreeAttentionClassifier": "treeattn.tabular.estimators",
+    "TreeAttentionRegressor": "treeattn.tabular.estimators",
     "anneal": "treeattn.networks",
     "calibrate": "treeattn.networks",
     "fit": "treeattn.training.fitting",

@@ -65,7 +65,7 @@ def fold(weight: Reals, cuts: Reals, spread: Reals, ranges: Reals) -> tuple[Proj
     columns = np.flatnonzero(high > low) if (high > low).any() else np.zeros(1, np.int64)
     weight = (weight * (high > low))[:, columns]
     low, high, median = low[columns], high[columns], median[columns]
-    exponent = _exponents(low, high)
+    exponent = exponents(low, high)
     scale = np.exp2(exponent)
     offset = np.floor((low + high) / 2 * scale)
 
@@ -100,7 +100,7 @@ def _window(ranges: Reals, influence: Reals) -> tuple[Reals, Reals]:
     return np.maximum(low, median - reach), np.minimum(high, median + reach)
 
 
-def _exponents(low: Reals, high: Reals) -> Reals:
+def exponents(low: Reals, high: Reals) -> Reals:
     """The finest steps, as powers of two, that span the window and keep the offset in its limit."""
     spanning = 253 / (high - low).clip(min=1e-300)
     limited = 2**24 / np.maximum(-low, high).clip(min=1e-300)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from treeattn import functional, logic, losses
 from treeattn.functional import Input
-from treeattn.hard_trees import TASKS, above, hard_forest, to_numpy
+from treeattn.grid import LeafGrid
+from treeattn.hard_trees import TASKS, HardTrees, above, hard_trees, to_numpy
 from treeattn.model import Conditions, Forest, Model, Projection
 
-LIMITS = {"depth": 20, "slots": 16}
+LIMITS = {"depth": 20, "slots": 16, "leaf_bits": 8}
 BALANCE = 0.1
 
 
@@ -31,6 +32,9 @@ class TreeAttention(nn.Module):
             the bits of an "address".
         leaves: "bits" gives beliefs `[..., out_features, 2]`, "classes" log-probabilities
             `[..., out_features]`, and "values" real numbers `[..., out_features]`.
+        leaf_bits: the bits of each hardened leaf value. With this, `anneal` rounds the leaves from
+            a progress of 0.3 on, so that training makes up for it. Without, they harden to 8 bits.
+        generator: draws the first parameters, in place of the global random state.
     """
 
     progress: Tensor
@@ -47,8 +51,10 @@ class TreeAttention(nn.Module):
         slots: int = 4,
         select: Literal["softmax", "address"] = "softmax",
         leaves: Literal["bits", "classes", "values"] = "bits",
+        leaf_bits: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
         _check_sizes(
@@ -57,6 +63,7 @@ class TreeAttention(nn.Module):
             depth=depth,
             trees=trees,
             slots=slots,
+            leaf_bits=8 if leaf_bits is None else leaf_bits,
         )
         _check_choice("select", select, "softmax", "address")
         _check_choice("leaves", leaves, "bits", "classes", "values")
@@ -74,16 +81,19 @@ class TreeAttention(nn.Module):
         self.negate = nn.Parameter(self.progress.new_empty(nodes))
         self.boundary = nn.Parameter(self.progress.new_empty(nodes))
         self.leaves = nn.Parameter(self.progress.new_empty(count))
+        self.grid = LeafGrid(self.leaves, leaf_bits, leaves == "classes") if leaf_bits else None
         if leaves == "values":
             self.register_buffer("origin", self.progress.new_empty((2, out_features)))
             self.register_buffer("unit", self.progress.new_empty(out_features))
-        self.reset_parameters()
+        self.reset_parameters(generator)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         deviations = {self.select: 1, self.negate: 2, self.boundary: 0.5, self.leaves: 0.1}
         for parameter, deviation in deviations.items():
             nn.init.normal_(parameter, std=deviation, generator=generator)
         self.progress.zero_()
+        if self.grid is not None:
+            self.grid.reset_parameters()
         if self.leaf_kind == "values":
             self.origin.zero_()
             self.unit.fill_(1)
@@ -100,18 +110,18 @@ class TreeAttention(nn.Module):
         self.unit.copy_(deviation.where(deviation > 0, 1))
 
     def forward(self, x: Input) -> Tensor:
-        read = self._reader(x)
+        read, leaves = self._reader(x), self._leaves()
         if self.leaf_kind == "values":
             if self.training and self.noisy:
-                mean, variance, _ = losses.moments(read, self.leaves)
+                mean, variance, _ = losses.moments(read, leaves)
                 out = mean + self.progress * (variance + 1e-8).sqrt() * torch.randn_like(mean)
             else:
-                out = read(self.leaves, mean=True, join=True)[0]
+                out = read(leaves, mean=True, join=True)[0]
             return torch.addcmul(self.origin[1], self.unit, out) + self.origin[0]
         if self.leaf_kind == "classes":
-            out = read(self.leaves.log_softmax(-1), join=True)[0]
+            out = read(leaves.log_softmax(-1), join=True)[0]
             return out if self.trees == 1 else out.log_softmax(-1)
-        out = read(logic.belief(self.leaves).flatten(-2), join=True)[0].unflatten(-1, (-1, 2))
+        out = read(logic.belief(leaves).flatten(-2), join=True)[0].unflatten(-1, (-1, 2))
         return out if self.trees == 1 else logic.belief(out[..., 1] - out[..., 0])
 
     def attention(self, x: Input) -> Tensor:
@@ -127,7 +137,7 @@ class TreeAttention(nn.Module):
         """
         target = self._checked_target(functional.leading_shape(x), target)
         of_rows = getattr(losses, self.leaf_kind)
-        costs, share = of_rows(self._reader(x, coarse=True), self.leaves, target, self.progress)
+        costs, share = of_rows(self._reader(x, coarse=True), self._leaves(), target, self.progress)
         cost = (costs if weight is None else costs * weight.reshape(costs.shape)).mean()
         return cost.addcmul(1 - self.progress, losses.imbalance(share), value=BALANCE)
 
@@ -143,14 +153,18 @@ class TreeAttention(nn.Module):
         forest = self.hard_forest(self.in_features, above(columns, np.full(len(columns), 0.5)))
         return Model(forest, replace(Model(forest).schema, beliefs=True))
 
+    def hard_trees(self) -> HardTrees:
+        """The likelier way of each choice, and the rounded leaves."""
+        if self.leaf_kind == "classes" and self.out_features == 1:
+            raise ValueError("a layer of classes needs at least two of them to be hardened")
+        parameters = (self.selection(), self.negate, self.boundary, self.leaves)
+        return hard_trees(TASKS[self.leaf_kind], parameters, self.grid)
+
     def hard_forest(
         self, n_columns: int, conditions: Conditions, projection: Projection | None = None
     ) -> Forest:
         """The hard trees, where input i stands for condition i."""
-        if self.leaf_kind == "classes" and self.out_features == 1:
-            raise ValueError("a layer of classes needs at least two of them to be hardened")
-        parameters = (self.selection(), self.negate, self.boundary, self.leaves)
-        forest = hard_forest(TASKS[self.leaf_kind], parameters, n_columns, conditions, projection)
+        forest = self.hard_trees().forest(n_columns, conditions, projection)
         if self.leaf_kind != "values":
             return forest
         origin, unit = to_numpy(self.origin).sum(0), to_numpy(self.unit)
@@ -162,6 +176,9 @@ class TreeAttention(nn.Module):
             f"{self.in_features}, {self.out_features}, depth={self.depth}, trees={self.trees}, "
             f"slots={self.slots}, select={self.select_kind!r}, leaves={self.leaf_kind!r}"
         )
+
+    def _leaves(self) -> Tensor:
+        return self.leaves if self.grid is None else self.grid(self.leaves)
 
     def _reader(self, x: Input, coarse: bool = False) -> losses.Read:
         nodes = (self.selection(), self.negate, self.boundary)

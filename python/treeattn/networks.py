@@ -35,6 +35,8 @@ def anneal(module: nn.Module, progress: float) -> None:
             part.progress.fill_(progress)
         if isinstance(part, TreeAttention):
             part.noisy = True
+            if part.grid is not None:
+                part.grid.follow(part.leaves, progress)
         if isinstance(part, Thresholds):
             part.following = progress < FOLLOW_UNTIL
         for first, second in pairwise(_chain(part)):

@@ -40,7 +40,9 @@ def with_quantiles(chosen: NDArray[np.intp], counts: NDArray[np.intp], total: in
         low, high = edges[:-1], edges[1:]
         middle = (below[low] + below[high]) / 2
         after = np.searchsorted(below, middle)
-        after = (after - (middle - below[after - 1] < below[after] - middle)).clip(low + 1, high - 1)
+        after = (after - (middle - below[after - 1] < below[after] - middle)).clip(
+            low + 1, high - 1
+        )
         parted = (below[after] - below[low]) * (below[high] - below[after]) * (high - low > 1)
         best = np.argmax(parted / (below[high] - below[low]))
         edges = np.insert(edges, best + 1, after[best])
@@ -50,7 +52,7 @@ def with_quantiles(chosen: NDArray[np.intp], counts: NDArray[np.intp], total: in
 def thresholds(
     distinct: NDArray[np.float32], counts: NDArray[np.intp], ranks: NDArray[np.intp]
 ) -> NDArray[np.float32]:
-    """A number of few binary digits, which is cheap to store, at about each of ascending `ranks`."""
+    """A number of few binary digits, which is cheap to store, near each of ascending `ranks`."""
     through = counts.cumsum()
     sizes = np.diff(through[ranks], prepend=0, append=through[-1])
     slack = _SLACK * np.minimum(sizes[:-1], sizes[1:])

@@ -35,6 +35,10 @@ class Group:
 class Encoder:
     groups: tuple[Group, ...]
 
+    @property
+    def size(self) -> int:
+        return sum(len(group.values) for group in self.groups)
+
     def codes(self, rows: NDArray[np.float32]) -> NDArray[np.uint8]:
         codes = np.empty((len(rows), len(self.groups)), np.uint8)
         for start in range(0, len(rows), 4096):
@@ -44,7 +48,7 @@ class Encoder:
         return codes
 
     def ranges(self) -> NDArray[np.int32]:
-        """For each condition: the place of its code, and the lowest and highest code it holds for."""
+        """For each condition: its code's place, and the lowest and highest code it holds for."""
         ranges = [
             (at, code, code if group.kind == Kind.EQUALS else 255)
             for at, group in enumerate(self.groups)
@@ -81,11 +85,21 @@ class Survey:
             _Column(at, rows[:, at], categorical[at], target, weight, cuts)
             for at in range(rows.shape[1])
         ]
+        self._encoders: dict[int, Encoder] = {}
+
+    def ranking(self) -> list[int]:
+        """The columns that vary, the most telling first."""
+        varying = (column for column in self.columns if column.size(1))
+        return [column.index for column in sorted(varying, key=lambda c: -c.gains.sum())]
 
     def encoder(self, size: int) -> Encoder:
         """About `size` conditions: half where they gain most, and half spread over the columns."""
-        useful = sorted((c for c in self.columns if c.capacity), key=lambda c: -c.gains.sum())
-        kept = sorted(useful[:size], key=lambda column: column.index)
+        if size not in self._encoders:
+            self._encoders[size] = self._encoder(size)
+        return self._encoders[size]
+
+    def _encoder(self, size: int) -> Encoder:
+        kept = [self.columns[index] for index in sorted(self.ranking()[:size])]
         if not kept:  # a slot must read something, even where every column is constant
             return Encoder((Group(0, Kind.MISSING, np.zeros(1, np.float32)),))
         gains = np.sort(np.concatenate([column.gains for column in kept] + [[0]]))[::-1]
@@ -127,7 +141,6 @@ class _Column:
         self.equals = self.distinct[frequent[: min(asked, _MOST_EQUALS) * categorical]]
         ordered = not categorical or len(self.distinct) > _FEW_CATEGORIES
         self.most_cuts = min(len(self.distinct) - 1, _MOST_CUTS) * ordered
-        self.capacity = self.size(_MOST_CUTS)
 
     def size(self, wanted: int) -> int:
         wanted = max(wanted, 1)

@@ -44,11 +44,16 @@ def project(projection: Projection | None, rows: NDArray[np.float32]) -> NDArray
     """The [rows, projections] integer features of float32 rows."""
     if projection is None:
         return np.zeros((len(rows), 0), np.int32)
-    scaled = rows[:, projection.columns] * np.exp2(projection.exponent.astype(np.float64))
-    levels = np.clip(np.floor(scaled) - projection.offset, -127, 127)
-    levels = np.where(np.isnan(levels), projection.fill, levels)
-    sums = levels @ projection.weights.T.astype(np.float64)  # exact: whole numbers below 2**53
+    weights = projection.weights.T.astype(np.float64)
+    sums = levels(projection, rows) @ weights  # exact: whole numbers below 2**53
     return (sums.astype(np.int32) + projection.bias) >> projection.shift
+
+
+def levels(projection: Projection, rows: NDArray[np.float32]) -> NDArray[np.int8]:
+    """The [rows, inputs] integers that a projection weighs."""
+    scaled = rows[:, projection.columns] * np.exp2(projection.exponent.astype(np.float64))
+    clamped = np.clip(np.floor(scaled) - projection.offset, -127, 127)
+    return np.where(np.isnan(clamped), projection.fill, clamped).astype(np.int8)
 
 
 def _check_width(width: int, schema: Schema) -> None:

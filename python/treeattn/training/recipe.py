@@ -1,5 +1,7 @@
 """The optimiser of a module with tree layers, and its settings over a run."""
 
+from dataclasses import dataclass
+
 from torch import nn
 
 from treeattn.layer import TreeAttention
@@ -9,11 +11,23 @@ from treeattn.training.adamw import AdamW
 SETTLING = 0.8  # from this progress on, choices are pushed to certainty and the rest slows down
 
 
+@dataclass(frozen=True)
+class Rates:
+    """Learning rates and weight decays."""
+
+    choices: float = 0.15
+    choice_decay: float = 0.002
+    leaves: float = 0.03
+    leaf_decay: float = 0.1
+    others: float = 0.003
+    other_decay: float = 0.01
+
+
 class Recipe:
     """AdamW with one setting for the nodes' choices, one for the leaves and one for all else."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, rates: Rates | None = None) -> None:
+        self.module, self.rates = module, rates or Rates()
         layers = [part for part in module.modules() if isinstance(part, TreeAttention)]
         choices = [p for t in layers for p in (t.select, t.negate, t.boundary)]
         leaves = [t.leaves for t in layers]
@@ -24,8 +38,9 @@ class Recipe:
 
     def move_to(self, progress: float) -> None:
         anneal(self.module, progress)
-        slowing = min(1, (1 - progress) / (1 - SETTLING))
+        rates, slowing = self.rates, min(1, (1 - progress) / (1 - SETTLING))
         choices, leaves, others = self.optimizer.param_groups
-        choices.update(lr=0.15, weight_decay=0.002 if progress < SETTLING else -0.002)
-        leaves.update(lr=0.03 * slowing, weight_decay=0.1)
-        others.update(lr=0.003 * slowing, weight_decay=0.01)
+        decay = rates.choice_decay if progress < SETTLING else -0.002
+        choices.update(lr=rates.choices, weight_decay=decay)
+        leaves.update(lr=rates.leaves * slowing, weight_decay=rates.leaf_decay)
+        others.update(lr=rates.others * slowing, weight_decay=rates.other_decay)

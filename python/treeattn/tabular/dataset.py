@@ -1,0 +1,98 @@
+"""A table as the learner sees it, and how a forest is judged on it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeattn.model import Forest, Model, Task
+
+Places = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Some of a table's rows. Subsets share the table's arrays."""
+
+    task: Task
+    outputs: int  # scores; two classes have one
+    categorical: NDArray[np.bool_]  # [columns]
+    all_rows: NDArray[np.float32]
+    all_targets: np.ndarray  # class indices [rows], or bits or standardised values [rows, outputs]
+    all_weights: NDArray[np.float32]  # positive, with a mean of about 1
+    places: Places  # in random order
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, part: slice) -> "Dataset":
+        return replace(self, places=self.places[part])
+
+    @property
+    def rows(self) -> NDArray[np.float32]:
+        return self.all_rows[self.places]
+
+    @property
+    def target(self) -> np.ndarray:
+        return self.all_targets[self.places]
+
+    @property
+    def weight(self) -> NDArray[np.float32]:
+        return self.all_weights[self.places]
+
+    @property
+    def columns(self) -> int:
+        return self.all_rows.shape[1]
+
+    @property
+    def metric(self) -> str:
+        return "R2" if self.task == Task.VALUES else "accuracy"
+
+    def blocks(self) -> list["Dataset"]:
+        """Consecutive parts, each small enough to copy."""
+        size = max(2**21 // max(self.columns, self.outputs), 64)
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def prior(self) -> NDArray[np.float64]:
+        """The scores of the best model that reads no column."""
+        if self.task == Task.CLASSES:
+            logs = np.log(np.bincount(self.target, self.weight, max(self.outputs, 2)) + 0.5)
+            return logs[1:] - logs[0] if self.outputs == 1 else logs - logs.mean()
+        total, count = self.weight @ self.target.astype(np.float64), self.weight.sum()
+        if self.task == Task.BITS:
+            return np.log((total + 0.5) / (count - total + 0.5).clip(min=0.5))
+        return total / count
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float  # the dataset's metric
+    errors: NDArray[np.float64]  # each row's weighted squared error, of values or probabilities
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.mean())
+
+    def beats(self, other: "Verdict", margin: float) -> bool:
+        """Whether the error is lower by `margin` standard errors, and by a visible amount."""
+        gains = other.errors - self.errors
+        return bool(gains.mean() > margin * gains.std() / np.sqrt(len(gains)) + 1e-4)
+
+
+def judge(forest: Forest, data: Dataset) -> Verdict:
+    model, errors, right = Model(forest), [], []
+    for block in data.blocks():
+        rows, target = block.rows, block.target
+        out = model.values(rows) if data.task == Task.VALUES else model.predict_proba(rows)
+        if data.task == Task.CLASSES:  # a class that training never saw is -1, and always wrong
+            right.append(out.argmax(1) == target)
+            target = target[:, None] == np.arange(out.shape[1])
+        elif data.task == Task.BITS:
+            right.append(((out > 0.5) == (target > 0.5)).all(1))
+        errors.append(np.square(out - target).sum(1))
+    weight = data.weight / data.weight.mean(dtype=np.float64)
+    weighted = weight * np.concatenate(errors)
+    if data.task != Task.VALUES:
+        return Verdict(float(np.mean(weight * np.concatenate(right))), weighted)
+    variation = np.mean(weight * np.square(data.target - data.prior()).sum(1))
+    return Verdict(float(1 - weighted.mean() / (variation if variation > 1e-12 else 1)), weighted)

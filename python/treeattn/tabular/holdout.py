@@ -1,0 +1,52 @@
+"""Which rows are held out for validation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from treeattn.tabular.dataset import Places
+
+SHARE, MOST_ROWS, LEAST_TABLE = 0.15, 20_000, 40
+
+
+@dataclass(frozen=True)
+class Holdout:
+    known: Places  # both in random order
+    held: Places
+    phrase: str  # what the validation score is measured on
+
+
+def hold_out(
+    places: Places, classes: np.ndarray | None, groups: Any, random: np.random.Generator
+) -> Holdout:
+    """Whole groups if there are any, or else an equal share of each class."""
+    places = random.permutation(places)
+    share = min(SHARE, MOST_ROWS / len(places))
+    if groups is not None:
+        return _whole_groups(places, groups, share, random)
+    strata = pd.Series(0, range(len(places))) if classes is None else pd.Series(classes[places])
+    ranks = strata.groupby(strata).cumcount().to_numpy()
+    held = np.floor((ranks + 1) * share) > np.floor(ranks * share)  # never a class's first rows
+    if len(places) < LEAST_TABLE or not held.any():
+        return Holdout(places, places[:0], "the training rows, which are too few to hold any out")
+    phrase = f"{held.sum():,} random rows, held out until the end of training"
+    return Holdout(places[~held], places[held], phrase)
+
+
+def _whole_groups(
+    places: Places, groups: Any, share: float, random: np.random.Generator
+) -> Holdout:
+    codes, distinct = pd.factorize(groups[places], use_na_sentinel=False)
+    if len(distinct) < 2:
+        raise ValueError("groups has one value only, so no whole group can be held out")
+    sizes, order = np.bincount(codes), random.permutation(len(distinct))
+    order = order[order != sizes.argmax()]  # training keeps the largest
+    chosen = order[: np.abs(sizes[order].cumsum() - share * len(places)).argmin() + 1]
+    held = np.isin(codes, chosen)
+    phrase = (
+        f"{len(chosen):,} of {len(distinct):,} whole groups ({held.sum():,} rows), "
+        "held out until the end of training"
+    )
+    return Holdout(places[~held], places[held], phrase)

@@ -1,0 +1,114 @@
+"""The learned projection: whole-number mixes of the columns, cut at equal steps."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from treeattn.folding import exponents
+from treeattn.grid import ROUND_FROM, best_step
+from treeattn.hard_trees import to_numpy
+from treeattn.model import Projection
+from treeattn.model.rows import levels
+
+MOST_INPUTS = 1024
+_REACH = 2.0  # the cuts span this many deviations on either side
+_LEAST_DEVIATION = 40.0  # in levels
+_TAILS = 0.005  # of the rows on either side may be clamped
+
+
+def projection_inputs(rows: NDArray[np.float32], offered: list[int]) -> Projection:
+    """A projection without outputs yet, on the first of the `offered` columns that vary."""
+    columns, ranges = [], []
+    for column in offered:
+        cells = rows[:, column].astype(np.float64)
+        if len(cells := cells[np.isfinite(cells)]) and len(columns) < MOST_INPUTS:
+            low, median, high = np.quantile(cells, [_TAILS, 0.5, 1 - _TAILS], method="nearest")
+            if low < high:
+                columns.append(column)
+                ranges.append((low, median, high))
+    order = np.argsort(columns).astype(np.intp)
+    low, median, high = np.reshape(ranges, (-1, 3))[order].T
+    exponent = exponents(low, high)
+    offset = np.floor((low + high) / 2 * np.exp2(exponent))
+    return Projection(
+        columns=np.array(columns, np.int32)[order],
+        exponent=exponent.astype(np.int8),
+        offset=offset.astype(np.int32),
+        fill=(np.floor(median * np.exp2(exponent)) - offset).clip(-127, 127).astype(np.int8),
+        weights=np.zeros((0, len(columns)), np.int8),
+        bias=np.zeros(0, np.int32),
+        shift=np.zeros(0, np.uint8),
+    )
+
+
+class Projector(nn.Module):
+    """The levels of `inputs` to `count` positions. Each has unit variance, in the scale of `cuts`.
+
+    Position p is above cut k where it reaches k + 1, exactly as the hardened projection says.
+    """
+
+    mean: Tensor
+    basis: Tensor
+    covariance: Tensor
+    unit: Tensor  # of each output's weights, a power of two; zero until they are rounded
+
+    def __init__(
+        self,
+        inputs: Projection,
+        sample: NDArray[np.float32],
+        count: int,
+        cuts: int,
+        bits: int,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.cuts, self.bits, self.rounding = inputs, cuts, bits, False
+        x = torch.from_numpy(levels(inputs, sample)).double()
+        covariance = torch.atleast_2d(x.T.cov(correction=0)) + 0.1 * torch.eye(x.shape[1])
+        self.register_buffer("mean", x.mean(0).float())
+        self.register_buffer("covariance", covariance.float())
+        self.register_buffer("basis", _basis(covariance).float())
+        self.register_buffer("unit", torch.zeros(count, 1))
+        self.directions = nn.Parameter(torch.randn(count, x.shape[1], generator=generator))
+
+    @torch.no_grad()
+    def move_to(self, progress: float) -> None:
+        if progress >= ROUND_FROM and not self.rounding:
+            self.unit.copy_(best_step(self.weights(), self.bits).log2().round().exp2()[:, None])
+            self.unit.clamp_(2**-20, 1)
+            self.rounding = True
+
+    def weights(self) -> Tensor:
+        weights = self.directions @ self.basis
+        variance = (weights @ self.covariance * weights).sum(1, keepdim=True)
+        weights = weights * (variance.rsqrt() * ((self.cuts + 1) / (2 * _REACH)))
+        if not self.rounding:
+            return weights
+        half, exact = 2 ** (self.bits - 1), weights.detach()
+        return weights + ((exact / self.unit).round().clamp(-half, half - 1) * self.unit - exact)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x - self.mean, self.weights()) + (self.cuts + 1) / 2
+
+    def harden(self) -> Projection:
+        self.move_to(1)
+        unit = to_numpy(self.unit)[:, 0]
+        weights = (to_numpy(self.weights()) / unit[:, None]).round()
+        bias = (self.cuts + 1) / 2 / unit - weights @ to_numpy(self.mean)
+        return replace(
+            self.inputs,
+            weights=weights.astype(np.int8),
+            bias=bias.round().astype(np.int32),
+            shift=(-np.log2(unit)).round().astype(np.uint8),
+        )
+
+
+def _basis(covariance: Tensor) -> Tensor:
+    """Standardises the inputs, without blowing up rare ones, and evens out their correlations."""
+    scale = covariance.diagonal().sqrt().clamp_min(_LEAST_DEVIATION).reciprocal()
+    values, vectors = torch.linalg.eigh(covariance * scale * scale[:, None])
+    damping = len(values) ** 2 / 200  # among many inputs, the weak directions are noise
+    return vectors * (values + damping).rsqrt() @ vectors.T * scale
