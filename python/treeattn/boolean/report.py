@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from treeattn.data.function import BooleanFunction
 from treeattn.model import Forest, Model
+from treeattn.model.wording import count
 from treeattn.training.history import History
 
 
@@ -58,8 +59,9 @@ class FunctionFit:
 
     def summary(self) -> str:
         first, last = self.stages[0], self.stages[-1]
+        size = f"{count(last.nodes, 'node')} and {count(last.literals, 'literal')}"
         lines = [
-            f"Model: {self.method}, with {last.nodes:,} nodes and {last.literals:,} literals.",
+            f"Model: {self.method}, with {size}.",
             f"Gradient descent alone had {_percent(first.accuracy)} of its training bits right.",
             f"Rows wrong: {self.rows_wrong:,} of {self.rows:,}.",
         ]
