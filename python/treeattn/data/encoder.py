@@ -128,7 +128,7 @@ class _Column:
         missing = np.isnan(cells)
         self.gaps = bool(missing.any() and not missing.all())
         known = np.sort(cells[~missing])
-        self.stand_in = known[len(known) // 2] if len(known) else np.float32(0)
+        self.stand_in = float(known[len(known) // 2]) if len(known) else 0.0
         self.distinct, ranks, self.counts = np.unique(
             np.where(missing, self.stand_in, cells), return_inverse=True, return_counts=True
         )

@@ -204,9 +204,10 @@ class TreeAttentionClassifier(ClassifierMixin, _Estimator):
         return targets.classes_or_bits(y)
 
     def _remember(self, coding: targets.Targets, y: Any) -> None:
-        single = isinstance(coding, targets.Classes)
-        self.classes_ = coding.classes if single else np.arange(coding.outputs)
-        self._label_dtype = self.classes_.dtype if single else np.asarray(y).dtype
+        if isinstance(coding, targets.Classes):
+            self.classes_, self._label_dtype = coding.classes, coding.classes.dtype
+        else:
+            self.classes_, self._label_dtype = np.arange(coding.outputs), np.asarray(y).dtype
 
 
 class TreeAttentionRegressor(RegressorMixin, _Estimator):
@@ -259,6 +260,6 @@ def _split(
 def _output_names(y: Any, coding: targets.Targets) -> tuple[str, ...]:
     names = list(y.columns) if isinstance(y, pd.DataFrame) else [getattr(y, "name", None)]
     if all(isinstance(name, str) for name in names):
-        return tuple(names)
+        return tuple(map(str, names))
     count = 1 if coding.task == Task.CLASSES else coding.outputs
     return ("y",) if count == 1 else tuple(f"y{at}" for at in range(count))

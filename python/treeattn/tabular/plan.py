@@ -171,7 +171,8 @@ class Planner:
         slots = (plan.trees, 2**plan.depth - 1, plan.slots)
         levels = draw(2**plan.leaf_bits, size=(plan.trees, 2**plan.depth, data.outputs))
         unit, origin = np.full(data.outputs, 0.01, np.float32), draw(9, size=data.outputs) / 3
-        leaves = Leaves(levels.astype(np.int32), draw(1, 64, plan.trees), unit, origin, 0, 0)
+        scales = draw(1, 64, plan.trees, np.int32)
+        leaves = Leaves(levels.astype(np.int32), scales, unit, origin, 0, 0)
         inputs = draw(len(plan.ranges()), size=slots).astype(np.int32)
         trees = HardTrees(data.task, inputs, inputs % 2 > 0, np.ones(slots, bool), leaves)
         half, shape = 2 ** (plan.weight_bits - 1), (plan.projections, len(plan.inputs.columns))

@@ -21,7 +21,8 @@ _TAILS = 0.005  # of the rows on either side may be clamped
 
 def projection_inputs(rows: NDArray[np.float32], offered: list[int]) -> Projection:
     """A projection without outputs yet, on the first of the `offered` columns that vary."""
-    columns, ranges = [], []
+    columns: list[int] = []
+    ranges = []
     for column in offered:
         cells = rows[:, column].astype(np.float64)
         if len(cells := cells[np.isfinite(cells)]) and len(columns) < MOST_INPUTS:

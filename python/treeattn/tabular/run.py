@@ -60,9 +60,10 @@ class Run:
             return self.layer.loss(x.bits() if as_bits else x, target[batch], weights)
 
         batches = shuffled(rows, plan.batch, self.generator, self.device)
-        span = {"start": len(self.history.loss), "stop": round(until * plan.steps)}
+        history, steps = self.history, plan.steps
+        start, stop = len(history.loss), round(until * steps)
         with torch.enable_grad():
-            train(loss_of, batches, self.recipe, plan.steps, self.history, bar=bar, **span)
+            train(loss_of, batches, self.recipe, steps, history, start=start, stop=stop, bar=bar)
 
     def forest(self, rows: int, sweeps: int, budget: Budget | None = None) -> Forest:
         """The hard trees, polished on the first `rows` rows, and pruned until they fit."""
@@ -86,14 +87,14 @@ class Run:
 
     def _layer(self) -> TreeAttention:
         plan, data = self.plan, self.data
-        many = "classes" if data.task == Task.CLASSES and data.outputs > 1 else "bits"
+        many = data.task == Task.CLASSES and data.outputs > 1
         layer = TreeAttention(
             len(self.ranges),
             data.outputs,
             depth=plan.depth,
             trees=plan.trees,
             slots=plan.slots,
-            leaves="values" if data.task == Task.VALUES else many,
+            leaves="values" if data.task == Task.VALUES else "classes" if many else "bits",
             leaf_bits=plan.leaf_bits,
             dtype=torch.float32,
             generator=self.generator,
