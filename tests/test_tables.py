@@ -306,8 +306,8 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimiter,
         warnings.simplefilter("error")
         [batch] = Table(path, Format()).batches([0, 2], [1])
     first, words, last = zip(*rows, strict=True)
-    assert batch.texts[1].map(str, object).tolist() == list(words)
-    np.testing.assert_array_equal([batch.numbers[0], batch.numbers[2]], [first, last])
+    assert batch.texts[0].map(str, object).tolist() == list(words)
+    np.testing.assert_array_equal(batch.numbers.T, [first, last])
 
 
 @pytest.mark.parametrize(

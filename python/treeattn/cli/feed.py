@@ -26,18 +26,16 @@ class TableFeed:
         self._inputs = Inputs(path, reading.format(), model.schema)
 
     def with_columns(self, names: Sequence[str]) -> Iterator[tuple[Rows, list[Texts]]]:
-        places = self._inputs.table.find(names)
-        batches = self._inputs.batches(texts=places)
-        return ((rows, [batch.texts[at] for at in places]) for rows, batch in batches)
+        batches = self._inputs.batches(texts=self._inputs.table.find(names))
+        return ((rows, batch.texts) for rows, batch in batches)
 
     def with_labels(self, target: str | None) -> Iterator[tuple[Rows, Texts]]:
-        [at] = self._inputs.find_targets(target)
-        return ((rows, batch.texts[at]) for rows, batch in self._inputs.batches(texts=[at]))
+        batches = self._inputs.batches(texts=self._inputs.find_targets(target))
+        return ((rows, batch.texts[0]) for rows, batch in batches)
 
     def with_values(self, target: str | None) -> Iterator[tuple[Rows, NDArray[np.float64]]]:
-        places = self._inputs.find_targets(target)
-        for rows, batch in self._inputs.batches(numbers=places):
-            yield rows, np.column_stack([batch.numbers[at] for at in places])
+        batches = self._inputs.batches(numbers=self._inputs.find_targets(target))
+        return ((rows, batch.numbers) for rows, batch in batches)
 
 
 class FunctionFeed:

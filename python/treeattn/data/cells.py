@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import cached_property
 
 from treeattn.model.schema import Label
 
@@ -31,6 +32,12 @@ class Spelling:
     def is_missing(self, text: str) -> bool:
         return not text or text in (self.missing or MISSING)
 
+    @cached_property
+    def missing_numbers(self) -> list[float]:
+        """The user's words that are numbers, such as -999, which count however they are written."""
+        numbers = map(Spelling(self.decimal).number, self.missing)
+        return [number for number in numbers if number is not None]
+
     def number(self, text: str) -> float | None:
         """The number in a clean cell: NaN if it is missing, and None if it is something else."""
         if text in MISSING or self.is_missing(text):
@@ -41,9 +48,10 @@ class Spelling:
         if self.decimal and _GROUPED.fullmatch(text):
             text = re.sub("[, ']", "", text)
         try:
-            return _seconds(text) if _DATE.match(text) else float(text)
+            number = _seconds(text) if _DATE.match(text) else float(text)
         except ValueError:
             return None
+        return math.nan if self.missing and number in self.missing_numbers else number
 
     def resembles_number(self, text: str) -> bool:
         """Whether a person would see a number, as in `1,5`, `$12`, `40%` or `3 kg`."""

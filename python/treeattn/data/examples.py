@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from treeattn.data.cells import MISSING, Categories, Spelling
-from treeattn.data.table import NotANumberError, Table, listing
+from treeattn.data.table import NotANumberError, Table, Texts, listing
 
 MOST_WHOLE_CLASSES = 20  # more different whole numbers than this are taken for a quantity
 
@@ -51,7 +51,8 @@ def read_examples(
     assert roles.target is not None
     features = _features(first, roles)
     tables = _Stack([*train, *valid])
-    words = [name for name in features if name in roles.categorical or _has_words(first, name)]
+    places = zip(features, first.find(features), strict=True)
+    words = [name for name, i in places if name in roles.categorical or _has_words(first, i)]
     frame = tables.read([n for n in features if n not in words], [*words, roles.target])
     for name in words:
         if name not in roles.categorical:
@@ -82,27 +83,24 @@ class _Stack:
     def read(self, numbers: list[str], texts: list[str]) -> pd.DataFrame:
         if not numbers and not texts:
             return pd.DataFrame()
-        categories = {name: Categories() for name in texts}
-        parts: dict[str, list[NDArray]] = {name: [] for name in [*numbers, *texts]}
+        categories = [Categories() for _ in texts]
+        values, codes = [], []
         for t, table in enumerate(self.tables):
-            at = dict(zip(parts, table.find(list(parts)), strict=True))
-            for batch in table.batches([at[n] for n in numbers], [at[n] for n in texts]):
-                self.sizes[t] += batch.size
-                for name in numbers:
-                    parts[name].append(batch.numbers[at[name]])
-                for name in texts:
-                    column = batch.texts[at[name]]
-                    codes = [self._code(text, categories[name]) for text in column.distinct]
-                    parts[name].append(np.array(codes, np.int32)[column.codes])
+            for batch in table.batches(table.find(numbers), table.find(texts)):
+                self.sizes[t] += len(batch)
+                values.append(batch.numbers)
+                codes.append(list(map(self._codes, batch.texts, categories)))
             if not self.sizes[t]:
                 raise ValueError(f"{table.path}: there are no rows below the header")
-        columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-        for name in texts:
-            columns[name] = pd.Categorical.from_codes(columns[name], categories[name].labels)
-        return pd.DataFrame(columns, copy=False)
+        worded = {
+            name: pd.Categorical.from_codes(np.concatenate(parts), known.labels)
+            for name, known, *parts in zip(texts, categories, *codes, strict=True)
+        }
+        frame = pd.DataFrame(np.concatenate(values), columns=numbers, copy=False)
+        return pd.concat([frame, pd.DataFrame(worded, index=frame.index)], axis=1)
 
-    def _code(self, text: str, categories: Categories) -> int:
-        return -1 if self.spelling.is_missing(text) else categories.add(text)
+    def _codes(self, texts: Texts, known: Categories) -> NDArray[np.int32]:
+        return texts.map(lambda t: -1 if self.spelling.is_missing(t) else known.add(t), np.int32)
 
     def numbers(self, column: pd.Series) -> pd.Series:
         """A column of text as numbers, or an error that points at the first cell that is none."""
@@ -157,9 +155,8 @@ def _features(table: Table, roles: Roles) -> list[str]:
     return [name for name in table.names if name not in taken]
 
 
-def _has_words(table: Table, name: str) -> bool:
+def _has_words(table: Table, i: int) -> bool:
     """Whether the first rows leave it open that a column is not one of numbers."""
-    i = table.names.index(name)
     numbers = [table.spelling.number(row[i]) for row in table.sample if i < len(row)]
     return None in numbers or bool(np.isnan(np.array(numbers, float)).all())
 

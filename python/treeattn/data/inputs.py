@@ -49,11 +49,17 @@ class Inputs:
     def batches(
         self, numbers: Sequence[int] = (), texts: Sequence[int] = ()
     ) -> Iterator[tuple[NDArray[np.float32], Batch]]:
-        """The model's float32 rows, with the further columns that are asked for."""
-        worded = [self._places[c] for c in self._categories]
-        plain = [at for c, at in enumerate(self._places) if c not in self._categories]
-        for batch in self.table.batches([*plain, *numbers], [*worded, *texts]):
-            yield self._rows(batch), batch
+        """The model's float32 rows, and a batch of the further columns that are asked for."""
+        worded = list(self._categories)
+        plain = [c for c in range(len(self._places)) if c not in self._categories]
+        own_numbers, own_texts = ([self._places[c] for c in part] for part in (plain, worded))
+        for batch in self.table.batches([*own_numbers, *numbers], [*own_texts, *texts]):
+            rows = np.empty((len(batch), len(self._places)), np.float32)
+            with np.errstate(over="ignore"):
+                rows[:, plain] = batch.numbers[:, : len(plain)]
+            for c, column in zip(worded, batch.texts, strict=False):
+                rows[:, c] = self._codes(c, column)
+            yield rows, Batch(batch.numbers[:, len(plain) :], batch.texts[len(worded) :])
         if self._unseen:
             name, text = next(iter(self._unseen.items()))
             warnings.warn(
@@ -61,14 +67,6 @@ class Inputs:
                 f"were taken as missing in {listing(list(self._unseen))}",
                 stacklevel=2,
             )
-
-    def _rows(self, batch: Batch) -> NDArray[np.float32]:
-        rows = np.empty((batch.size, len(self._places)), np.float32, order="F")
-        with np.errstate(over="ignore"):
-            for c, at in enumerate(self._places):
-                worded = c in self._categories
-                rows[:, c] = self._codes(c, batch.texts[at]) if worded else batch.numbers[at]
-        return rows
 
     def _codes(self, c: int, texts: Texts) -> NDArray[np.float32]:
         def code(text: str) -> int | None:

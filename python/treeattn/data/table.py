@@ -1,5 +1,6 @@
 """A CSV, TSV or Parquet file as named columns, read in batches of bounded size."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 
 from treeattn.data import header
 from treeattn.data.cells import Spelling, clean
-from treeattn.data.source import Csv, Parquet, open_source, quoted
+from treeattn.data.source import Csv, Parquet, open_source
 from treeattn.model.wording import count
 
-BATCH_CELLS = 1 << 20
+BATCH_CELLS = 1 << 19
 
 _BLANK, _SHORT, _LONG = 1, 2, 3
+_NUMERIC = re.compile(r"(U?[A-Z]*INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)|BOOLEAN)$")
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,16 @@ class Texts:
 
 @dataclass(frozen=True)
 class Batch:
-    size: int
-    numbers: dict[int, NDArray[np.float64]]  # by column; NaN where missing
-    texts: dict[int, Texts]
+    """Rows of the columns that were asked for, in the order of the request."""
 
-    def part(self, start: int, stop: int) -> "Batch":
-        numbers = {i: values[start:stop] for i, values in self.numbers.items()}
-        texts = {i: Texts(t.distinct, t.codes[start:stop]) for i, t in self.texts.items()}
-        return Batch(stop - start, numbers, texts)
+    numbers: NDArray[np.float64]  # [rows, columns]; NaN where missing
+    texts: list[Texts]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.numbers[rows], [Texts(t.distinct, t.codes[rows]) for t in self.texts])
 
 
 class NotANumberError(ValueError):
@@ -127,29 +131,29 @@ class Table:
             if end:
                 yield from held
                 held.clear()
-                yield batch.part(0, end)
-            if end < batch.size:
-                held.append(batch.part(end, batch.size))
+                yield batch[:end]
+            if end < len(batch):
+                held.append(batch[end:])
         if held:
-            rows = count(sum(batch.size for batch in held), "empty row")
+            rows = count(sum(map(len, held)), "empty row")
             warnings.warn(f"{self.path}: skipped {rows} at the end", stacklevel=2)
 
     def _read(
         self, numbers: Sequence[int], texts: Sequence[int]
     ) -> Iterator[tuple[Batch, NDArray[np.bool_]]]:
-        outputs = [self._state_sql()]
+        outputs = [self._state_sql(), *self._numbers_sql(numbers)]
         outputs += [f"coalesce(c{i}::varchar, '')" for i in texts]
-        outputs += [sql for i in numbers for sql in self._number_sql(i)]
         named = ", ".join(f"{sql} as o{i}" for i, sql in enumerate(outputs))
         query = f"select {named} from (from records offset {self._skip})"
         done = 0
-        for record in self._source.stream(query, max(1024, BATCH_CELLS // len(outputs))):
-            columns = iter(record.columns)
-            state = _array(next(columns))
-            self._check_lengths(state, done)
-            text = {i: _texts(next(columns)) for i in texts}
-            number = {i: self._numbers(i, next(columns), next(columns), done) for i in numbers}
-            yield Batch(len(record), number, text), state == _BLANK
+        for record in self._source.stream(
+            query, max(256, BATCH_CELLS // (1 + len(numbers) + len(texts)))
+        ):
+            state, plain, written, *words = record.columns
+            self._check_lengths(_array(state), done)
+            values = self._numbers(plain.values, written.values, numbers, done)
+            batch = Batch(values.reshape(len(record), len(numbers)), list(map(_texts, words)))
+            yield batch, _array(state) == _BLANK
             done += len(record)
 
     def _state_sql(self) -> str:
@@ -164,30 +168,40 @@ class Table:
             f"when trim(concat({beyond})) != '' then {_LONG} else 0 end"
         )
 
-    def _number_sql(self, i: int) -> tuple[str, str]:
-        """The plain numbers of a column, and the text of every other cell."""
-        cell = f"c{i}"
-        if self.spelling.decimal == "," and self._source.types[i] == "VARCHAR":
-            cell = f"replace(replace({cell}, '.', '!'), ',', '.')"
-        number = f"try_cast({cell} as double)"
-        if self.spelling.missing:
-            words = ", ".join(map(quoted, self.spelling.missing))
-            whole = rf"regexp_replace(c{i}::varchar, '\.0+$', '')"
-            marked = f"trim(c{i}::varchar) in ({words}) or trim({whole}) in ({words})"
-            number = f"case when {marked} then 'nan'::double else {number} end"
-        return f"coalesce({number}, 'nan')", f"case when {number} is null then c{i}::varchar end"
+    def _numbers_sql(self, columns: Sequence[int]) -> tuple[str, str]:
+        """A row's plain numbers and their text, as two lists: thousands of columns plan slowly."""
+        types = self._source.types
+        if isinstance(self._source, Parquet):
+            typed = [(f"c{i}", _NUMERIC.match(types[i])) for i in columns]
+            plain = ", ".join(f"{cell}::double" if numeric else "null" for cell, numeric in typed)
+            texts = ", ".join("null" if numeric else f"{cell}::varchar" for cell, numeric in typed)
+            return f"[{plain}]::double[]", f"[{texts}]::varchar[]"
+        cast = texts = f"[{', '.join(f'c{i}' for i in columns)}]::varchar[]"
+        if self.spelling.decimal == ",":
+            cast = f"list_transform({texts}, lambda x: replace(replace(x, '.', '!'), ',', '.'))"
+        return f"try_cast({cast} as double[])", texts
 
-    def _numbers(self, i: int, plain: pa.Array, others: pa.Array, done: int) -> NDArray[np.float64]:
-        values = _array(plain)
-        if others.null_count == len(others):
-            return values
-        texts = _texts(others)
-        bad = texts.map(lambda text: self.spelling.number(text) is None, bool)
-        if bad.any():
-            row = int(bad.argmax())
-            text = texts.distinct[texts.codes[row]]
-            raise NotANumberError(self.where(done + row), self.names[i], text, self.spelling)
-        return np.where(np.isnan(values), texts.map(self.spelling.number, np.float64), values)
+    def _numbers(
+        self, plain: pa.Array, written: pa.Array, columns: Sequence[int], done: int
+    ) -> NDArray[np.float64]:
+        """Fills in the cells that DuckDB could not take for numbers, or names the first bad one."""
+        values = np.frombuffer(plain.buffers()[1] or b"", np.float64, len(plain))
+        if plain.null_count:
+            others = plain.is_null()
+            places, texts = (
+                np.flatnonzero(_array(others.cast("uint8"))),
+                _texts(written.filter(others)),
+            )
+            if len(
+                bad := np.flatnonzero(texts.map(lambda t: self.spelling.number(t) is None, bool))
+            ):
+                row, column = divmod(int(places[bad[0]]), len(columns))
+                name, text = self.names[columns[column]], texts.distinct[texts.codes[bad[0]]]
+                raise NotANumberError(self.where(done + row), name, text, self.spelling)
+            values = values.copy()
+            values[places] = texts.map(self.spelling.number, np.float64)
+        markers = self.spelling.missing_numbers
+        return np.where(np.isin(values, markers), np.nan, values) if markers else values
 
     def _check_lengths(self, state: NDArray, done: int) -> None:
         if len(bad := np.flatnonzero(state > _BLANK)):
