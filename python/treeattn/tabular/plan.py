@@ -103,12 +103,13 @@ class Planner:
 
     def final(self, front: Front, nodes: int) -> Plan:
         plan = self._within_budget(front, nodes)
-        enough = max(300, self.effort * 25 * math.sqrt(len(self.data)))
-        return self._scheduled(plan, min(max(self.work / self._step_work(plan), 300), enough))
+        least = 300 * min(self.effort, 1)
+        enough = max(least, self.effort * 25 * math.sqrt(len(self.data)))
+        return self._scheduled(plan, min(max(self.work / self._step_work(plan), least), enough))
 
     def pilot(self, front: Front, nodes: int) -> Plan:
         """A short run of a smaller forest. It has no budget: `nodes` stands for its share."""
-        steps = np.clip(7 * math.sqrt(len(self.data)), 100, 600)
+        steps = np.clip(7 * math.sqrt(len(self.data)), 100, 600) * min(self.effort, 1)
         return replace(self._scheduled(self._shape(front, nodes), steps), sweeps=1)
 
     def _shape(self, front: Front, nodes: int, thrifty: bool = False) -> Plan:
@@ -201,4 +202,4 @@ class Planner:
         lookups = plan.depth * plan.slots * (len(plan.encoder.groups) + plan.projections)
         row = plan.trees * (lookups / 2 + 100 + 10 * self.data.outputs)
         polish_rows = max(int(min(self.work / 6 / row, 2**25 / self.data.outputs)), 10_000)
-        return replace(plan, steps=round(steps), rates=rates, polish_rows=polish_rows)
+        return replace(plan, steps=math.ceil(steps), rates=rates, polish_rows=polish_rows)
