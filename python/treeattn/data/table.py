@@ -188,13 +188,10 @@ class Table:
         values = np.frombuffer(plain.buffers()[1] or b"", np.float64, len(plain))
         if plain.null_count:
             others = plain.is_null()
-            places, texts = (
-                np.flatnonzero(_array(others.cast("uint8"))),
-                _texts(written.filter(others)),
-            )
-            if len(
-                bad := np.flatnonzero(texts.map(lambda t: self.spelling.number(t) is None, bool))
-            ):
+            places = np.flatnonzero(_array(others.cast("uint8")))
+            texts = _texts(written.filter(others))
+            bad = np.flatnonzero(texts.map(lambda t: self.spelling.number(t) is None, bool))
+            if len(bad):
                 row, column = divmod(int(places[bad[0]]), len(columns))
                 name, text = self.names[columns[column]], texts.distinct[texts.codes[bad[0]]]
                 raise NotANumberError(self.where(done + row), name, text, self.spelling)
