@@ -1,6 +1,8 @@
 // Selection from beliefs: a matrix product.
 #pragma once
 
+#include <mutex>
+
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/inputs.h"
 #include "kernels/cpu/vec_math.h"
@@ -8,14 +10,22 @@
 namespace treeattn::cpu {
 namespace {
 
-using Halves = Plane[2];  // [row][input]
+// A row's probabilities for the band of inputs that starts at vector `v`. The lanes past the row's
+// inputs mean nothing.
+TREEATTN_INLINE Belief<Band> beliefs_at(const Problem<Real>& p, int64_t row, int64_t v) {
+  const int64_t first = 2 * (row * p.inputs + v * kLanes), left = 2 * p.rows * p.inputs - first;
+  const Real* x = static_cast<const Real*>(p.x) + first;
+  return sigmoid(band_of([=](int q) TREEATTN_LAMBDA {
+    const int i = 2 * kLanes * q;
+    const Vec a = load(x + i, left - i), b = load(x + i + kLanes, left - i - kLanes);
+    return shuffle<Unzip<1>>(a, b) - shuffle<Unzip<0>>(a, b);
+  }));
+}
 
 class BeliefGradient final : public InputGradient {
  public:
-  BeliefGradient(const Problem<Real>& p, const Plan& plan, Range tiles, const Halves& halves,
-                 Real* grad_x)
+  BeliefGradient(const Problem<Real>& p, const Plan& plan, Range tiles, Real* grad_x)
       : p_(p),
-        halves_(halves),
         grad_x_(grad_x),
         vectors_(ceil_div(p.inputs, kLanes)),
         rows_(plan.rows_of(tiles)),
@@ -46,19 +56,24 @@ class BeliefGradient final : public InputGradient {
   void finish() override {
     const int64_t length = 2 * p_.inputs;
     for (int64_t row = rows_.begin; row < rows_.end; ++row) {
-      const Vec *no = halves_[0][row], *yes = halves_[1][row], *sums = sums_[row - rows_.begin];
+      const Vec* sums = sums_[row - rows_.begin];
       Real* to = grad_x_ + row * length;
-      for (int64_t v = 0, i = 0; v < vectors_; ++v, i += 2 * kLanes) {
-        const Vec logit = sums[v] * no[v] * yes[v];
-        add_to(to + i, shuffle<Zip<0>>(-logit, logit), length - i);
-        add_to(to + i + kLanes, shuffle<Zip<1>>(-logit, logit), length - i - kLanes);
+      for (int64_t v = 0; v < vectors_; v += kBand) {
+        const Belief<Band> x = beliefs_at(p_, row, v);
+#pragma GCC unroll 4
+        for (int q = 0; q < kBand; ++q) {
+          if (v + q >= vectors_) break;
+          const int64_t i = 2 * kLanes * (v + q);
+          const Vec logit = sums[v + q] * x.no.at[q] * x.yes.at[q];
+          add_to(to + i, shuffle<Zip<0>>(-logit, logit), length - i);
+          add_to(to + i + kLanes, shuffle<Zip<1>>(-logit, logit), length - i - kLanes);
+        }
       }
     }
   }
 
  private:
   const Problem<Real>& p_;
-  const Halves& halves_;
   Real* const grad_x_;
   const int64_t vectors_;
   const Range rows_;
@@ -69,12 +84,16 @@ class BeliefGradient final : public InputGradient {
 class BeliefInputs final : public Inputs {
  public:
   BeliefInputs(const Problem<Real>& p, const Plan& plan, const Threads& threads)
-      : p_(p), plan_(plan), vectors_(ceil_div(p.inputs, kLanes)) {
-    for (Plane& half : halves_) half = Plane(round_up(p.rows, kLanes), vectors_);
+      : p_(p),
+        plan_(plan),
+        vectors_(round_up(ceil_div(p.inputs, kLanes), kBand)),
+        yes_(round_up(p.rows, kLanes), vectors_),
+        no_(plan.tiles) {
     for_each_piece(plan, kLanes, threads, [&](const Tile& tile, int64_t piece) {
       [[maybe_unused]] const FlushSubnormals flush;
       const Range rows = part_of(tile.padded_rows(), piece, kLanes);
-      for (int64_t r = rows.begin; r < rows.end; ++r) normalise(tile.first_row + r);
+      for (int64_t r = tile.first_row + rows.begin; r < tile.first_row + rows.end; ++r)
+        normalise<&Belief<Band>::yes>(r, yes_[r]);
     });
   }
 
@@ -99,39 +118,39 @@ class BeliefInputs final : public Inputs {
 
   std::unique_ptr<InputGradient> gradient(Range tiles,
                                           const Gradients<Real>& grads) const override {
-    return std::make_unique<BeliefGradient>(p_, plan_, tiles, halves_, grads.x);
+    return std::make_unique<BeliefGradient>(p_, plan_, tiles, grads.x);
   }
 
  private:
-  const Real* rows(int half, const Tile& tile) const {
-    return reals(halves_[half][tile.first_row]);
-  }
-  int64_t row_stride() const { return halves_[0].stride() * kLanes; }
+  // The false half of a tile is made when a task first needs it.
+  struct FalseHalf {
+    std::once_flag made;
+    Plane rows;
+  };
 
-  void normalise(int64_t row) {
-    const int64_t length = row < p_.rows ? 2 * p_.inputs : 0;
-    const Real* x = static_cast<const Real*>(p_.x) + row * length;
-    Vec *no = halves_[0][row], *yes = halves_[1][row];
-    const Real* end = static_cast<const Real*>(p_.x) + (length ? p_.rows * length : 0);
-    for (int64_t v = 0; v < vectors_; ++v, x += 2 * kLanes) {  // lanes past the inputs are unused
-      const Vec a = load(x, end - x), b = load(x + kLanes, end - x - kLanes);
-      yes[v] = shuffle<Unzip<1>>(a, b) - shuffle<Unzip<0>>(a, b);
-    }
-    int64_t v = 0;
-    for (; v + kBand <= vectors_; v += kBand) {
-      const Belief<Band> belief = sigmoid(*bands(yes + v));
-      *bands(no + v) = belief.no, *bands(yes + v) = belief.yes;
-    }
-    for (; v < vectors_; ++v) {
-      const Belief<Vec> belief = sigmoid(yes[v]);
-      no[v] = belief.no, yes[v] = belief.yes;
-    }
+  const Real* rows(int half, const Tile& tile) const {
+    if (half) return reals(yes_[tile.first_row]);
+    FalseHalf& no = no_[tile.index];
+    std::call_once(no.made, [&] {
+      no.rows = Plane(tile.padded_rows(), vectors_);
+      for (int64_t r = 0; r < tile.padded_rows(); ++r)
+        normalise<&Belief<Band>::no>(tile.first_row + r, no.rows[r]);
+    });
+    return reals(no.rows[0]);
+  }
+  int64_t row_stride() const { return yes_.stride() * kLanes; }
+
+  template <Band Belief<Band>::* Half>
+  void normalise(int64_t row, Vec* to) const {
+    for (int64_t v = 0; v < vectors_; v += kBand)
+      *bands(to + v) = row < p_.rows ? beliefs_at(p_, row, v).*Half : Band{};
   }
 
   const Problem<Real>& p_;
   const Plan& plan_;
   const int64_t vectors_;
-  Halves halves_;
+  const Plane yes_;  // [row][input]
+  mutable std::vector<FalseHalf> no_;
 };
 
 }  // namespace

@@ -2,8 +2,6 @@
 // store than to recompute, the truth of its slots in each tile.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <array>
 
 #include "kernels/cpu/plan.h"
@@ -25,7 +23,7 @@ class Kept {
     char* data = static_cast<char*>(memo.allocate ? memo.allocate(bytes()) : memo.data);
     if (!data || reinterpret_cast<uintptr_t>(data) % 64 != 0) return;
     if (memo.allocate) {
-      if (bytes() > kReusedBytes) ask_for_large_pages(data);
+      ask_for_large_pages(data, bytes());
       std::memcpy(data, &stamp, sizeof stamp);
     } else if (memo.bytes != bytes() || std::memcmp(data, &stamp, sizeof stamp) != 0) {
       return;
@@ -46,20 +44,11 @@ class Kept {
 
  private:
   using Stamp = std::array<int64_t, 8>;
-  static constexpr int64_t kReusedBytes = 28 << 20, kMostBytes = 256 << 20;
+  static constexpr int64_t kMostBytes = 256 << 20;
 
-  // A small memo stays in the cache and is reused by the allocator. A large one comes as fresh
-  // pages from the system, which cost as much as dozens of lookups.
+  // Storing a vector costs a few lookups, and in fresh pages dozens.
   static int64_t most_bytes(double select_cost) {
     return select_cost < 4 ? 0 : select_cost < 64 ? kReusedBytes : kMostBytes;
-  }
-
-  void ask_for_large_pages([[maybe_unused]] char* data) const {
-#ifdef MADV_HUGEPAGE
-    constexpr int64_t kPage = 2 << 20;
-    const int64_t skip = -reinterpret_cast<uintptr_t>(data) % kPage;
-    madvise(data + skip, (bytes() - skip) / kPage * kPage, MADV_HUGEPAGE);  // only a hint
-#endif
   }
 
   int64_t per_group() const { return per_selection_ + plan_.tiles * per_truth_; }

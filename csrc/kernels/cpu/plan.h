@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/vec.h"
+#include "kernels/cpu/plane.h"
 
 namespace treeattn::cpu {
 namespace {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
-#include <memory>
 #include <type_traits>
 #include <utility>
 
@@ -259,36 +258,6 @@ TREEATTN_FOR_BANDS(operator*, (a * b))
 TREEATTN_FOR_BANDS(operator/, (a / b))
 TREEATTN_FOR_BANDS(min, min(a, b))
 TREEATTN_FOR_BANDS(max, max(a, b))
-
-// Uninitialised lines of vectors, in memory of their own or in `memory`. The stride is an odd
-// number of cache lines, so that a walk across the lines does not keep to a few cache sets.
-class Plane {
- public:
-  Plane() = default;
-  Plane(int64_t lines, int64_t length, Vec* memory = nullptr)
-      : lines_(lines),
-        stride_(stride_of(length)),
-        own_(memory ? nullptr : new CacheLine[lines * stride_ / kPerLine]),
-        data_(memory ? memory : reinterpret_cast<Vec*>(own_.get())) {}
-
-  static int64_t stride_of(int64_t length) { return (ceil_div(length, kPerLine) | 1) * kPerLine; }
-
-  Vec* operator[](int64_t line) const { return data_ + line * stride_; }
-  int64_t stride() const { return stride_; }
-  bool empty() const { return !data_; }
-  void fill(Real value) const { std::fill_n(data_, lines_ * stride_, splat(value)); }
-  // Its lines from `first` on, as rows of numbers.
-  auto rows(int64_t first) const { return strided(reals((*this)[first]), stride_ * kLanes); }
-
- private:
-  static constexpr int kPerLine = 64 / sizeof(Vec);
-  struct alignas(64) CacheLine {
-    Vec v[kPerLine];
-  };
-  int64_t lines_ = 0, stride_ = 0;
-  std::unique_ptr<CacheLine[]> own_;
-  Vec* data_ = nullptr;
-};
 
 }  // namespace
 }  // namespace treeattn::cpu
