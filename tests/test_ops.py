@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samples import KINDS, SAMPLES, Sample, assert_within_contract, with_gradients
+from samples import KINDS, SAMPLES, SCALES, Sample, assert_within_contract, with_gradients
 from treeattn import functional, logic, reference
 from treeattn.codes import Codes
 
@@ -68,6 +68,68 @@ def test_threads_split_trees_or_rows_and_repeat_their_bits(kind, shape, device):
     torch.testing.assert_close(runs[0], runs[1], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [KINDS[i] for i in (1, 4, 9)], ids=str)
+@pytest.mark.parametrize("scales", SCALES[:2], ids=str)
+def test_long_tiles_with_and_without_a_memo(kind, scales, device, each_isa):
+    """Long tiles put several columns in one table; the operator itself keeps no memo."""
+    sample = replace(kind, rows=1100, inputs=31, trees=3, scale=scales[0], leaf_scale=scales[1])
+
+    def operator(t):
+        function, arguments = sample.operator(t)
+        return function(*arguments)
+
+    for _ in each_isa():
+        check(sample, device)
+        actual = with_gradients(operator, sample.tensors(device=device))
+        assert_within_contract(actual, exact(sample))
+
+
+@pytest.mark.parametrize("change", ["threads", "instruction set"])
+def test_a_memo_from_another_plan_is_not_used(change, monkeypatch):
+    sample = Sample("codes", "label", rows=1500, inputs=30, trees=5, depth=2)
+    threads = torch.get_num_threads()
+
+    def native(t):
+        outputs = sample.native(t)
+        if change == "threads":
+            torch.set_num_threads(threads + 2)
+        else:
+            monkeypatch.setenv("TREEATTN_ISA", "baseline")
+        return outputs
+
+    try:
+        assert_within_contract(with_gradients(native, sample.tensors()), exact(sample))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_column_may_have_a_threshold_at_every_code(device):
+    t = Sample("bits", rows=300, inputs=256, slots=2).tensors(device=device)
+    ranges = torch.tensor([(0, low, 255) for low in range(256)], dtype=torch.int32, device=device)
+    x = Codes(torch.arange(300, device=device).byte().unsqueeze(1), ranges)
+    parameters = [t[name] for name in ("select", "negate", "boundary", "leaves")]
+    actual, expected = functional.tree(x, *parameters), reference.tree(x.bits(), *parameters)
+    torch.testing.assert_close(actual, expected)
+    gradients = [torch.autograd.grad(out.mean(), parameters) for out in (actual, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("outputs", [2, 6, 34])
+def test_the_variance_is_joined_over_the_trees(outputs, device, each_isa):
+    sample = Sample("bits", "mean", rows=70, trees=11, depth=3, outputs=outputs)
+
+    def native(t):
+        return functional.forest(*t.values(), mean=True, join=True, variance=True)
+
+    def plain(t):
+        out, share = sample.plain(t)
+        return reference.join(out, variance=True), share
+
+    expected = with_gradients(plain, sample.tensors(torch.float64))
+    for _ in each_isa():
+        assert_within_contract(with_gradients(native, sample.tensors(device=device)), expected)
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_gradcheck(kind, device):
     sample = replace(kind, rows=3, slots=2, outputs=2)
@@ -125,20 +187,27 @@ def test_nan_stays_in_its_row(kind, scale, device):
     torch.testing.assert_close(out[3:], clean[3:], rtol=1e-4, atol=1e-4)
 
 
-def test_the_position_behind_codes_gets_the_slope_of_its_thresholds(device):
-    t = Sample("bits", rows=37, inputs=12, trees=5, depth=3).tensors(torch.float64, device)
-    ranges = [(column, low, 255) for column in range(3) for low in range(1, 5)]
-    codes = torch.randint(5, (37, 3), generator=torch.Generator().manual_seed(0)).byte().to(device)
-    position = torch.zeros(37, 2, dtype=torch.float64, device=device, requires_grad=True)
-    x = Codes(codes, torch.tensor(ranges, dtype=torch.int32, device=device), position)
+@pytest.mark.parametrize(("rows", "columns"), [(37, 3), (600, 7)])
+def test_the_position_behind_codes_gets_the_slope_of_its_thresholds(
+    rows, columns, device, each_isa
+):
+    sample = Sample("bits", rows=rows, inputs=4 * columns, trees=5, depth=3)
+    t = sample.tensors(torch.float64, device)
     parameters = [t[name] for name in ("select", "negate", "boundary", "leaves")]
-    functional.tree(x, *parameters).sum().backward()
+    ranges = [(column, low, 255) for column in range(columns) for low in range(1, 5)]
+    codes = torch.randint(5, (rows, columns), generator=torch.Generator().manual_seed(0))
+    x = Codes(codes.byte().to(device), torch.tensor(ranges, dtype=torch.int32, device=device))
 
     truth = x.bits().double().clamp(1e-9, 1 - 1e-9).requires_grad_()
     reference.tree(torch.stack([1 - truth, truth], -1).log(), *parameters).sum().backward()
-    padded = torch.nn.functional.pad(truth.grad.view(37, 3, 4), (1, 1))
-    slopes = (padded[..., 1:] + padded[..., :-1]).gather(2, codes.long().unsqueeze(2)) / 2
-    torch.testing.assert_close(position.grad, slopes[:, :2, 0], rtol=1e-5, atol=1e-6)
+    padded = torch.nn.functional.pad(truth.grad.view(rows, columns, 4).cpu(), (1, 1))
+    slopes = (padded[..., 1:] + padded[..., :-1]).gather(2, codes.unsqueeze(2))[:, :-1, 0] / 2
+
+    for dtype in (d for _ in each_isa() for d in (torch.float32, torch.float64)):
+        position = torch.zeros(slopes.shape, dtype=dtype, device=device, requires_grad=True)
+        out = functional.tree(x._replace(position=position), *(p.to(dtype) for p in parameters))
+        out.sum().backward()
+        torch.testing.assert_close(position.grad.cpu().double(), slopes, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -57,9 +57,9 @@ def forest(
     arguments = (carrier, rows, select, negate, boundary, leaves, ranges, label, mean)
     if _is_eager_on_cpu(select):
         keep = torch.is_grad_enabled()
-        out, share = _apply(ops.EagerTree, *arguments, join, coarse, variance, keep)
+        out, share = _apply("eager_tree", *arguments, join, coarse, variance, keep)
     elif _is_native(select):
-        out, share = _apply(ops.Tree, *arguments, join and not variance, coarse)
+        out, share = _apply("tree", *arguments, join and not variance, coarse)
         out = reference.join(out, variance=True) if variance else out
     else:
         weights = attention(x, select, negate, boundary).reshape(-1, *leaves.shape[:2])
@@ -74,7 +74,7 @@ def attention(x: Input, select: Tensor, negate: Tensor, boundary: Tensor) -> Ten
     if not _is_native(select):
         bits = x.bits() if isinstance(x, Codes) else x
         return reference.attention(bits, select, negate, boundary)
-    out = _apply(ops.Attention, carrier, rows, select, negate, boundary, ranges)
+    out = _apply("attention", carrier, rows, select, negate, boundary, ranges)
     return _unflatten(out, leading)
 
 
@@ -86,7 +86,30 @@ def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
         return reference.traverse(branches, leaves, mean=mean)
     leading = branches.shape[:-3]
     rows = _rows(branches, leading)
-    return _unflatten(_apply(ops.Traverse, rows, rows, leaves, mean), leading)
+    return _unflatten(_apply("traverse", rows, rows, leaves, mean), leading)
+
+
+def check_input(x: Input, inputs: int, device: torch.device) -> None:
+    """Raises an error unless x has a form that trees over that many inputs can read."""
+    if not isinstance(x, (Tensor, Codes)):
+        raise TypeError(f"x must be a tensor or Codes, but is a {type(x).__name__}")
+    values = x.codes if isinstance(x, Codes) else x
+    if values.device != device:
+        raise ValueError(f"x must be on {device} like the tree, but is on {values.device}")
+    if isinstance(x, Codes):
+        position = x.position
+        if position is not None and position.shape[:-1] != values.shape[:-1]:
+            raise ValueError(
+                f"position must have a row for each row of the codes {_shape(values)}, "
+                f"but has the shape {_shape(position)}"
+            )
+        return
+    is_bits = x.dtype == torch.bool and x.shape[-1:] == (inputs,)
+    if not is_bits and not (x.is_floating_point() and x.shape[-2:] == (inputs, 2)):
+        raise ValueError(
+            f"x must be float beliefs [..., {inputs}, 2] or bool bits [..., {inputs}], but is "
+            f"{x.dtype} {_shape(x)}; Thresholds turns real numbers into beliefs"
+        )
 
 
 def leading_shape(x: Input) -> torch.Size:
@@ -109,7 +132,7 @@ def _is_eager_on_cpu(parameter: Tensor) -> bool:
     )
 
 
-def _apply(function: Any, *arguments: Any) -> Any:
+def _apply(name: str, *arguments: Any) -> Any:
     """Under autocast the kernels run in float32, and their backward must see what they saw."""
     if torch.is_autocast_enabled("cuda" if arguments[1].is_cuda else "cpu"):
         halves = (torch.float16, torch.bfloat16)
@@ -117,8 +140,10 @@ def _apply(function: Any, *arguments: Any) -> Any:
             a.float() if getattr(a, "dtype", None) in halves else a for a in arguments
         )
     carrier, x, *others = arguments
+    compiling = torch.compiler.is_compiling()
+    function = (ops.TRACEABLE if compiling else ops.FUNCTIONS)[name]
     # Where it needs no gradient, the compiler inlines a Function and mistakes its arguments.
-    if torch.compiler.is_compiling() and not _needs_gradient(arguments):
+    if compiling and not _needs_gradient(arguments):
         return function.forward(*arguments)
     return function.apply(carrier, x.detach() if x is carrier else x, *others)
 
@@ -130,24 +155,11 @@ def _needs_gradient(arguments: tuple[Any, ...]) -> bool:
 
 def _flatten(x: Input, select: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, torch.Size]:
     """What takes x's gradient, x with one leading dimension, its ranges, and its leading shape."""
-    if not isinstance(x, (Tensor, Codes)):
-        raise TypeError(f"x must be a tensor or Codes, but is a {type(x).__name__}")
-    values = x.codes if isinstance(x, Codes) else x
-    if values.device != select.device:
-        raise ValueError(f"x must be on {select.device} like the tree, but is on {values.device}")
+    check_input(x, select.shape[-1], select.device)
     leading = leading_shape(x)
     if isinstance(x, Codes):
         position = None if x.position is None else _rows(x.position, leading)
-        return position, _rows(values, leading), x.ranges, leading
-    inputs = select.shape[-1]
-    trailing = (inputs,) if x.dtype == torch.bool else (inputs, 2)
-    if x.shape[-len(trailing) :] != trailing or not (
-        x.dtype == torch.bool or x.is_floating_point()
-    ):
-        raise ValueError(
-            f"x must be float beliefs [..., {inputs}, 2] or bool bits [..., {inputs}], but is "
-            f"{x.dtype} {_shape(x)}; Thresholds turns real numbers into beliefs"
-        )
+        return position, _rows(x.codes, leading), x.ranges, leading
     rows = _rows(x, leading)
     return None if x.dtype == torch.bool else rows, rows, None, leading
 

@@ -1,5 +1,6 @@
 """The soft tree as a torch module."""
 
+import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -118,10 +119,14 @@ class TreeAttention(nn.Module):
             else:
                 out = read(leaves, mean=True, join=True)[0]
             return torch.addcmul(self.origin[1], self.unit, out) + self.origin[0]
-        if self.leaf_kind == "classes":
-            out = read(leaves.log_softmax(-1), join=True)[0]
+        classes = self.leaf_kind == "classes"
+        leaves = leaves.log_softmax(-1) if classes else logic.belief(leaves).flatten(-2)
+        if self.trees > 1:  # renormalising removes this, which keeps a long sum small and precise
+            leaves = leaves + math.log(self.out_features if classes else 2)
+        out = read(leaves, join=True)[0]
+        if classes:
             return out if self.trees == 1 else out.log_softmax(-1)
-        out = read(logic.belief(leaves).flatten(-2), join=True)[0].unflatten(-1, (-1, 2))
+        out = out.unflatten(-1, (-1, 2))
         return out if self.trees == 1 else logic.belief(out[..., 1] - out[..., 0])
 
     def attention(self, x: Input) -> Tensor:
@@ -135,7 +140,13 @@ class TreeAttention(nn.Module):
         does not matter. `weight` `[...]` multiplies each row's loss. A penalty on uneven use of the
         leaves, which fades with the progress, is included.
         """
-        target = self._checked_target(functional.leading_shape(x), target)
+        functional.check_input(x, self.in_features, self.leaves.device)
+        leading = functional.leading_shape(x)
+        target = self._checked_target(leading, target)
+        if weight is not None and weight.shape != leading:
+            raise ValueError(
+                f"weight must have the shape {list(leading)}, but has {list(weight.shape)}"
+            )
         of_rows = getattr(losses, self.leaf_kind)
         costs, share = of_rows(self._reader(x, coarse=True), self._leaves(), target, self.progress)
         cost = (costs if weight is None else costs * weight.reshape(costs.shape)).mean()

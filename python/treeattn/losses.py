@@ -78,7 +78,14 @@ def imbalance(share: Tensor) -> Tensor:
 
 
 def _pick(out: Tensor, target: Tensor) -> Tensor:
-    return out.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+    try:
+        return out.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+    except RuntimeError as error:
+        wrong = target[(target < 0) | (target >= out.shape[-1])]
+        if len(wrong) == 0:
+            raise
+        message = f"a label must be from 0 to {out.shape[-1] - 1}, but one is {int(wrong[0])}"
+        raise ValueError(message) from error
 
 
 def _power(progress: Tensor) -> Tensor:

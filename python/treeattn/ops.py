@@ -103,6 +103,13 @@ def _no_second_gradient(*_: Any) -> NoReturn:
     )
 
 
+def _no_forward_mode(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "treeattn's kernels have no forward-mode derivative; treeattn.reference has the same "
+        "functions"
+    )
+
+
 class _Gradients(torch.autograd.Function):
     """A backward operator, as `torch.func` needs it."""
 
@@ -161,12 +168,14 @@ def _function(name: str) -> Any:
     return Function
 
 
-class EagerTree(torch.autograd.Function):
-    """`Tree` for calls on the CPU that are not traced, where it takes less work.
+class _EagerTree(torch.autograd.Function):
+    """`tree` for calls on the CPU that are not traced, where it takes less work.
 
     Forward leaves a memo of the select stage for backward. Its size depends on the machine, so it
     cannot be part of a traced graph.
     """
+
+    jvp = staticmethod(_no_forward_mode)  # type: ignore[assignment]
 
     @staticmethod
     def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Any:
@@ -229,6 +238,9 @@ torch.library.register_fake(
 )
 _eager_gradients = _backward("_eager_tree")
 
-Tree = _function("tree")
-Attention = _function("attention")
-Traverse = _function("traverse")
+# The compiler refuses a Function that has a jvp, even one that only explains its absence.
+TRACEABLE = {name: _function(name) for name in ("tree", "attention", "traverse")}
+FUNCTIONS: dict[str, Any] = {"eager_tree": _EagerTree} | {
+    name: type(name.title(), (function,), {"jvp": staticmethod(_no_forward_mode)})
+    for name, function in TRACEABLE.items()
+}
