@@ -6,6 +6,8 @@
 
 namespace treeattn::polish {
 
+constexpr int kMostSlots = 16;
+
 enum class Loss {
   classes,  // cross-entropy; the target [B] is a class index
   bits,     // cross-entropy of each logit; the target [B, V] is a probability, or NaN for any
@@ -39,7 +41,15 @@ struct Prices {
   double keep;    // what a slot must be worth to stay switched on
 };
 
+// Called now and then between two trees. If it throws, the trees so far stay polished.
+using Pause = void (*)();
+
 // Visits each slot and leaf value once, and gives it its best setting with all others fixed.
-void sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed);
+namespace baseline {
+void sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed, Pause pause);
+}
+namespace avx2 {
+void sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed, Pause pause);
+}
 
 }  // namespace treeattn::polish

@@ -1,0 +1,302 @@
+// Compiled once for each instruction set, which the build names in TREEATTN_ISA.
+#include <numeric>
+#include <random>
+
+#include "polish/chain.h"
+#include "polish/polish.h"
+#include "polish/scores.h"
+
+namespace treeattn::polish {
+namespace {
+
+// The rows at a node, in ascending order, with as much room to sort them into its children.
+struct Visits {
+  Visit *at, *spare;
+  int64_t count;
+};
+
+class Sweep {
+ public:
+  Sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed)
+      : rows_(rows),
+        trees_(trees),
+        searching_(std::isfinite(prices.change)),
+        prices_(prices),
+        random_(seed),
+        truths_(rows),
+        tally_(truths_, rows.inputs, trees.slots),
+        scores_(rows, trees),
+        rights_(truths_.words() * trees.nodes),
+        visits_(2 * rows.count),
+        others_(rows.count),
+        reached_(rows.count),
+        steering_(rows.count),
+        deciders_(rows.count),
+        extras_(rows.count) {}
+
+  void run(Pause pause) {
+    const int depth = __builtin_ctzll(trees_.nodes + 1);
+    for (tree_ = 0; tree_ < trees_.count; ++tree_) {
+      read_tree(pause);
+      for (int32_t r = 0; r < rows_.count; ++r) reached_[r] = walk(r, 0, depth);
+      scores_.put_in(reached_.data());
+    }
+    if (rows_.loss == Loss::values) {
+      const double variance = scores_.mean_squared_error() + kLeastVariance;
+      prices_ = {prices_.change * variance, prices_.keep * variance};
+    }
+    const Visits all{visits_.data(), visits_.data() + rows_.count, rows_.count};
+    for (tree_ = 0; tree_ < trees_.count; ++tree_) {
+      read_tree(pause);
+      for (int32_t r = 0; r < rows_.count; ++r) all.at[r] = {r, walk(r, 0, depth), 0};
+      scores_.exchange(all.at, tree_ ? reached_.data() : nullptr);
+      scores_.set_costs(all.at, all.count);
+      descend(0, depth, all);
+    }
+  }
+
+ private:
+  // Rows whose two costs differ by less, in prices, do not steer the search; the check counts them.
+  static constexpr float kNegligible = 1e-3f;
+  static constexpr double kLeastVariance = 1e-6;
+  static constexpr int64_t kRowsPerPause = 1 << 18;
+
+  int64_t slot(int64_t node, int64_t k = 0) const {
+    return (tree_ * trees_.nodes + node) * trees_.slots + k;
+  }
+  Chain chain_of(int64_t node) const { return {trees_, truths_, tree_, node}; }
+  int32_t* levels(int64_t leaf) const {
+    return trees_.levels + (tree_ * (trees_.nodes + 1) + leaf) * trees_.outputs;
+  }
+
+  void read_tree(Pause pause) {
+    if ((unpaused_ += rows_.count + trees_.nodes) >= kRowsPerPause) pause(), unpaused_ = 0;
+    scores_.turn_to(tree_);
+    for (int64_t node = 0; node < trees_.nodes; ++node) read_node(node);
+  }
+
+  void read_node(int64_t node) {
+    const Chain chain = chain_of(node);
+    const int64_t nodes = trees_.nodes, words = truths_.words();
+    for (int64_t word = 0; word < words; ++word) rights_[word * nodes + node] = chain.rights(word);
+  }
+
+  // Nodes change from the top down, so what was read of those below is still true.
+  int32_t walk(uint32_t row, int64_t node, int height) const {
+    const uint64_t* rights = &rights_[row / 64 * trees_.nodes];
+    for (; height > 0; --height) node = 2 * node + 1 + (rights[node] >> row % 64 & 1);
+    return static_cast<int32_t>(node - trees_.nodes);
+  }
+
+  // Each visit arrives with the leaf that it reaches from here, and its cost.
+  void descend(int64_t node, int height, Visits visits) {
+    if (visits.count == 0) return switch_off(node);
+    if (height == 0) return refit_leaf(node - trees_.nodes, visits);
+    if (chain_of(node).length() == 0) {
+      if (!searching_) return switch_off(2 * node + 1), descend(2 * node + 2, height - 1, visits);
+      offer_branch(node);
+    }
+    try_other_branches(node, height, visits);
+    if (searching_) improve_chain(node, visits);
+    const bool all_left = prune_chain(node, visits);
+    int64_t left = partition(node, height, visits, all_left);
+    if (all_left) {  // the left subtree moves to the right, with its rows
+      copy_subtree(2 * node + 1, 2 * node + 2);
+      while (left > 0) visits.spare[--left].leaf += 1 << (height - 1);
+    }
+    descend(2 * node + 1, height - 1, {visits.spare, visits.at, left});
+    descend(2 * node + 2, height - 1, {visits.spare + left, visits.at + left, visits.count - left});
+  }
+
+  // Fills `deciders_`, `others_` and `extras_`.
+  void try_other_branches(int64_t node, int height, Visits visits) {
+    const Chain chain = chain_of(node);
+    read_deciders(chain, visits);
+    for (int64_t i = 0; i < visits.count; ++i) {
+      const int32_t row = visits.at[i].row;
+      const int64_t other = 2 * node + 2 - (visits.at[i].leaf >> (height - 1) & 1);
+      others_[i].row = row, others_[i].leaf = walk(row, other, height - 1);
+    }
+    scores_.set_costs(others_.data(), visits.count);
+    for (int64_t i = 0; i < visits.count; ++i) {
+      const int sign = 1 - 2 * (visits.at[i].leaf >> (height - 1) & 1);
+      extras_[i] = sign * (others_[i].cost - visits.at[i].cost);
+    }
+  }
+
+  void read_deciders(const Chain& chain, Visits visits) {
+    for (int64_t i = 0; i < visits.count; ++i) deciders_[i] = chain.deciders(visits.at[i].row);
+  }
+
+  // Into `visits.spare`, the left ones first; returns how many those are.
+  int64_t partition(int64_t node, int height, Visits visits, bool all_left) {
+    const Chain chain = chain_of(node);
+    const auto right = [&](int64_t i) { return !all_left & chain.right(deciders_[i]); };
+    int64_t count = visits.count;
+    for (int64_t i = 0; i < visits.count; ++i) count -= right(i);
+    const Visit* const sources[2] = {visits.at, others_.data()};
+    for (int64_t i = 0, rights = 0; i < visits.count; ++i) {
+      const int64_t side = right(i), lefts = i - rights;
+      const bool crosses = side != (visits.at[i].leaf >> (height - 1) & 1);
+      visits.spare[lefts + (-side & (count + rights - lefts))] = sources[crosses][i];
+      rights += side;
+    }
+    return count;
+  }
+
+  void improve_chain(int64_t node, Visits visits) {
+    const float negligible = kNegligible * prices_.change;
+    int64_t steering = 0;
+    for (int32_t i = 0; i < visits.count; ++i)
+      steering_[steering] = i, steering += std::abs(extras_[i]) > negligible;
+    bool stale = true;
+    for (int k = 0; k < trees_.slots && steering > 0; ++k) {
+      const Chain chain = chain_of(node);
+      if (stale) {
+        tally_.clear();
+        for (int64_t s = 0; s < steering; ++s) {
+          const int32_t i = steering_[s];
+          tally_.add(chain, visits.at[i].row, deciders_[i], extras_[i]);
+        }
+      }
+      const auto [best, gain] = tally_.best(chain, k);
+      stale = gain > prices_.change / 2 && try_slot(node, k, best, visits);
+    }
+  }
+
+  // Keeps the new setting if it gains its price on all rows.
+  bool try_slot(int64_t node, int k, Slot setting, Visits visits) {
+    const auto exchange = [&, at = slot(node, k)] {
+      std::swap(trees_.input[at], setting.input);
+      std::swap(trees_.negate[at], setting.negate);
+      std::swap(trees_.boundary[at], setting.boundary);
+    };
+    const Chain before = chain_of(node);
+    exchange();
+    const Chain after = chain_of(node);
+    double gain = 0;
+    for (int64_t i = 0; i < visits.count; ++i)
+      gain +=
+          (before.right(deciders_[i]) - after.right(after.deciders(visits.at[i].row))) * extras_[i];
+    const bool worth = gain > prices_.change;
+    worth ? read_deciders(after, visits) : exchange();
+    return worth;
+  }
+
+  // Cuts the chain where the slots after that are not worth their price. Returns true if all rows
+  // should go left, which a chain without slots cannot say.
+  bool prune_chain(int64_t node, Visits visits) {
+    const Chain chain = chain_of(node);
+    const int length = chain.length();
+    if (length == 0) return false;
+    // What the rows that each slot decides lose by going right, in sums that can run side by side.
+    double parts[kMostSlots + 1][4] = {};
+    for (int64_t i = 0; i < visits.count; ++i)
+      parts[__builtin_ctz(deciders_[i])][i % 4] += extras_[i];
+    // A cut before slot k changes only the rows that are still open there.
+    int best_length = length;
+    bool best_end = true;
+    double least = 0, open = 0, now = 0;
+    for (int k = chain.slots(); k >= 0; --k) {
+      const double extra = std::accumulate(parts[k], parts[k] + 4, 0.0);
+      open += extra, now += chain.right_at(k) * extra;
+      if (k >= length) continue;
+      const double sum = std::min(open, 0.0) - now - (length - k) * prices_.keep;
+      if (sum <= least) least = sum, best_length = k, best_end = open <= 0;
+    }
+    if (best_length == length) return false;
+    bool* boundary = trees_.boundary + slot(node);
+    std::fill(boundary + best_length, boundary + length, false);
+    if (!best_end) {  // `z OR false` is `z AND true`, and `z AND false` is false again
+      while (best_length > 0 && boundary[best_length - 1]) boundary[--best_length] = false;
+      if (best_length == 0) return true;
+      boundary[best_length - 1] = true;
+    }
+    read_deciders(chain_of(node), visits);
+    return false;
+  }
+
+  void switch_off(int64_t node) {
+    if (node >= trees_.nodes) return;
+    std::fill_n(trees_.boundary + slot(node), trees_.slots, false);
+    switch_off(2 * node + 1), switch_off(2 * node + 2);
+  }
+
+  // A node that always goes right gets a left subtree like its right one, with one output shifted.
+  // If some rows are better off there, the search for a chain finds them.
+  void offer_branch(int64_t node) {
+    const int64_t output = random_() % trees_.outputs;
+    const int32_t size = 1 + random_() % ((trees_.highest - trees_.lowest + 1) / 2);
+    copy_subtree(2 * node + 2, 2 * node + 1, output, random_() % 2 ? size : -size);
+  }
+
+  void copy_subtree(int64_t from, int64_t to, int64_t output = 0, int32_t shift = 0) {
+    if (from >= trees_.nodes) {
+      int32_t* copy = levels(to - trees_.nodes);
+      std::copy_n(levels(from - trees_.nodes), trees_.outputs, copy);
+      copy[output] = std::clamp(copy[output] + shift, trees_.lowest, trees_.highest);
+      return scores_.read_leaf(to - trees_.nodes);
+    }
+    std::copy_n(trees_.input + slot(from), trees_.slots, trees_.input + slot(to));
+    std::copy_n(trees_.negate + slot(from), trees_.slots, trees_.negate + slot(to));
+    std::copy_n(trees_.boundary + slot(from), trees_.slots, trees_.boundary + slot(to));
+    read_node(to);
+    for (const int side : {1, 2}) copy_subtree(2 * from + side, 2 * to + side, output, shift);
+  }
+
+  // Newton's step proposes new levels, and the exact loss decides.
+  void refit_leaf(int64_t leaf, Visits visits) {
+    for (int64_t i = 0; i < visits.count; ++i) reached_[visits.at[i].row] = leaf;
+    if (!searching_) return;
+    const int64_t V = trees_.outputs;
+    std::vector<double> first(V), second(V, 1e-9);
+    scores_.add_slopes(visits.at, visits.count, first.data(), second.data());
+    int32_t* now = levels(leaf);
+    const std::vector<int32_t> old(now, now + V);
+    int64_t changes = 0;
+    for (int64_t j = 0; j < V; ++j) {
+      const double step = trees_.step[tree_ * V + j];
+      const double reach = rows_.loss == Loss::values ? INFINITY : std::max(step, 1.0);
+      const double wanted = old[j] + std::clamp(-first[j] / second[j], -reach, reach) / step;
+      const double level = std::clamp<double>(std::round(wanted), trees_.lowest, trees_.highest);
+      const double move = (level - old[j]) * step;
+      if (-move * (first[j] + move * second[j] / 2) > prices_.change) now[j] = level, ++changes;
+    }
+    if (changes == 0) return;
+    scores_.read_leaf(leaf);
+    std::copy_n(visits.at, visits.count, visits.spare);
+    scores_.set_costs(visits.spare, visits.count);
+    double gain = 0;
+    for (int64_t i = 0; i < visits.count; ++i) gain += visits.at[i].cost - visits.spare[i].cost;
+    if (gain > prices_.change) return;
+    std::copy(old.begin(), old.end(), now);
+    scores_.read_leaf(leaf);
+  }
+
+  const Rows& rows_;
+  const Trees& trees_;
+  const bool searching_;
+  Prices prices_;
+  std::mt19937 random_;
+  const Truths truths_;
+  Tally tally_;
+  Scores scores_;
+  int64_t tree_ = 0, unpaused_ = 0;
+  std::vector<uint64_t> rights_;  // [B / 64, N]: the rows that each node would send right
+  std::vector<Visit> visits_;
+  std::vector<Visit> others_;     // the visits of the node at hand, if they took the other branch
+  std::vector<int32_t> reached_;  // [B]: each row's leaf
+  std::vector<int32_t> steering_;
+  std::vector<uint32_t> deciders_;
+  std::vector<float> extras_;  // what each visit loses by going right, against going left
+};
+
+}  // namespace
+
+void TREEATTN_ISA::sweep(const Rows& rows, const Trees& trees, Prices prices, uint32_t seed,
+                         Pause pause) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  Sweep(rows, trees, prices, seed).run(pause);
+}
+
+}  // namespace treeattn::polish
