@@ -23,13 +23,13 @@ class Plain(TreeAttention):
 
     @staticmethod
     def prepared(x: Tensor | Codes) -> Tensor:
-        """Certain inputs become floats `[B, X, 1]` once, outside the timing."""
+        """Certain inputs become floats once, outside the timing. They pose as beliefs."""
         bits = x.bits() if isinstance(x, Codes) else x
-        return bits if bits.is_floating_point() else bits.float().unsqueeze(-1)
+        return bits if bits.is_floating_point() else bits.float().unsqueeze(-1).expand(-1, -1, 2)
 
     def mass(self, x: Tensor) -> Tensor:
         """The probability of each leaf, `[T, L, B]`."""
-        truth = x[..., 0] if x.shape[-1] == 1 else x[..., 1].exp()
+        truth = x[..., 0] if x.stride(-1) == 0 else x[..., 1].exp()
         negate, boundary = self.negate.sigmoid(), self.boundary.sigmoid()
         slots = torch.addcmul(negate, self.select.softmax(-1) @ truth.T, 1 - 2 * negate)
         *others, (z, b) = zip(slots.unbind(), boundary.unbind(), strict=True)
