@@ -56,9 +56,16 @@ def treeattn() -> None:
 )
 @click.option(
     "--projections",
-    type=click.IntRange(min=0),
+    type=click.IntRange(0, 256),
     metavar="N",
     help="How many learned sums of columns; 0 keeps the rules on the columns themselves.",
+)
+@click.option(
+    "--effort",
+    type=click.FloatRange(0, 1000, min_open=True),
+    metavar="X",
+    default=1.0,
+    help="Multiplies the training time: 0.2 for a quick look, 5 for the best.  [default: 1]",
 )
 @click.option(
     "--exact/--no-exact",
@@ -72,7 +79,7 @@ def treeattn() -> None:
     help="For a Boolean function: the most AND gates.",
 )
 @click.option(
-    "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0, help="Default 0."
+    "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0, help="[default: 0]"
 )
 @click.option("--device", default="cpu", metavar="NAME", help="cpu, cuda or cuda:N.")
 @click.option("--history", type=OUTPUT, help="Draw the training history in this picture.")

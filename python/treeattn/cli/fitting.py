@@ -34,6 +34,7 @@ class Request:
     ignore: tuple[str, ...]
     categorical: tuple[str, ...]
     projections: int | None
+    effort: float
     exact: bool | None
     max_gates: int | None
     seed: int
@@ -76,6 +77,7 @@ def _fit_function(request: Request) -> tuple[Model, History, str]:
         max_bytes=request.max_bytes,
         max_gates=request.max_gates,
         exact=request.exact,
+        effort=request.effort,
         seed=request.seed,
         progress=not request.quiet,
     )
@@ -94,6 +96,7 @@ def _fit_tables(request: Request) -> tuple[Model, History, str]:
     estimator = getattr(treeattn, learner)(
         max_bytes=request.max_bytes,
         projections="auto" if request.projections is None else request.projections,
+        effort=request.effort,
         random_state=request.seed,
         device=request.device,
         verbose=not request.quiet,

@@ -10,11 +10,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
+from treeattn.data.cells import Spelling
 from treeattn.model import Column, Label, Schema, to_rows
 
 MOST_CATEGORIES = 4096  # of one column; rarer ones count as unknown
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta"}
+_FEW = 32  # categories
 _SHRINKING = 10  # rows of the mean target that each category's mean starts from
 
 
@@ -77,17 +79,21 @@ def _holds_categories(name: str, cells: pd.Series) -> bool:
             label(value, f"column {name!r}")
         if all(isinstance(value, Real) for value in present):
             return False
-    # Codes such as 007 are few; many numbers written as text, or a word among them, are a mistake.
-    distinct = pd.Series(present.unique(), dtype=object)
-    words = distinct[pd.to_numeric(distinct, errors="coerce").isna()]
-    numbers = len(distinct) - len(words)
-    if len(words) <= numbers / 10 and (numbers > 32 or len(words)):
-        fault = f"numbers and {words.iloc[0]!r}" if len(words) else "numbers as text"
-        raise ValueError(
-            f"column {name!r} holds {fault}; convert it with pandas.to_numeric, or with "
-            "astype('category') if it holds categories"
-        )
+    _refuse_numbers(name, [str(value).strip() for value in present.unique()[:1000]])
     return True
+
+
+def _refuse_numbers(name: str, texts: list[str]) -> None:
+    """A few codes such as 007 are categories. Other numbers that came as text are a mistake."""
+    if len(texts) <= _FEW and all(text.isdecimal() for text in texts):
+        return
+    words = [text for text in texts if not Spelling().resembles_number(text)]
+    if 2 * len(words) <= len(texts):
+        fault = f"numbers and {words[0]!r}" if words else f"numbers as text, such as {texts[0]!r}"
+        raise ValueError(
+            f"column {name!r} holds {fault}; convert it with pandas.to_numeric or to_datetime, or "
+            "with astype('category') if it holds categories"
+        )
 
 
 def _categories(
@@ -96,10 +102,16 @@ def _categories(
     codes, distinct = cells.factorize()
     counts = np.bincount(codes + 1, minlength=len(distinct) + 1)[1:]
     # Among many categories, those of a row or two are identifiers, which would leak the target.
-    least = 1 if len(distinct) <= 32 else 5
+    least = 1 if len(distinct) <= _FEW else 5
     kept = np.argsort(-counts, kind="stable")[: min((counts >= least).sum(), MOST_CATEGORIES)]
     places, size = codes[known] + 1, len(distinct) + 1
     sums = np.bincount(places, signal[known] - signal[known].mean(), size)
     means = (sums / (np.bincount(places, minlength=size) + _SHRINKING))[1:]
     ordered = distinct[kept[np.argsort(means[kept], kind="stable")]]
-    return tuple(label(value, f"column {name!r}") for value in ordered.tolist())
+    return tuple(map(_category, ordered.tolist()))
+
+
+def _category(value: Any) -> Label:
+    """Other objects, such as the intervals of `pandas.cut`, are matched by how they are written."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if type(value) in (str, int, float, bool) else str(value)

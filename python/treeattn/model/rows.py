@@ -40,6 +40,14 @@ def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
     return rows
 
 
+def column_keys(frame: Any) -> list[Any]:
+    """The names in a dict of columns, or in a pandas, Polars or Arrow table."""
+    if isinstance(frame, Mapping):
+        return list(frame)
+    keys = frame.column_names if hasattr(type(frame), "column_names") else frame.columns
+    return keys.tolist() if hasattr(keys, "tolist") else list(keys)
+
+
 def project(projection: Projection | None, rows: NDArray[np.float32]) -> NDArray[np.int32]:
     """The [rows, projections] integer features of float32 rows."""
     if projection is None:
@@ -75,7 +83,7 @@ def _matrix(table: Any, schema: Schema) -> np.ndarray:
 
 
 def _frame_columns(frame: Any, schema: Schema) -> list[Any]:
-    keys = list(frame if isinstance(frame, Mapping) else frame.columns)
+    keys = column_keys(frame)
     if schema.named and any(isinstance(key, str) for key in keys):
         places = _places([str(key) for key in keys], [column.name for column in schema.columns])
     else:

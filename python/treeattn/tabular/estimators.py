@@ -1,18 +1,18 @@
 """The scikit-learn estimators."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, _fit_context
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import (
-    _check_sample_weight,
     check_array,
     check_consistent_length,
     check_is_fitted,
@@ -22,12 +22,15 @@ from sklearn.utils.validation import (
 from treeattn import ops
 from treeattn.data.columns import describe, training_rows
 from treeattn.model import Model, Schema, Task, to_rows
+from treeattn.model.rows import column_keys
 from treeattn.tabular import targets
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.holdout import Holdout, hold_out
 from treeattn.tabular.importance import importances
 from treeattn.tabular.search import Search, Settings
+
+MOST_PROJECTIONS, MOST_EFFORT = 256, 1000
 
 
 class _Estimator(BaseEstimator):
@@ -47,15 +50,6 @@ class _Estimator(BaseEstimator):
         history_: the last run's losses and validation scores.
         feature_importances_: each column's share of the variance of the trees' scores.
     """
-
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "max_bytes": [Interval(Integral, 0, None, closed="left"), None],
-        "projections": [Interval(Integral, 0, 256, closed="both"), StrOptions({"auto"})],
-        "effort": [Interval(Real, 0, 1000, closed="right")],
-        "random_state": ["random_state"],
-        "device": [str, torch.device],
-        "verbose": ["verbose"],
-    }
 
     def __init__(
         self,
@@ -79,7 +73,6 @@ class _Estimator(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    @_fit_context(prefer_skip_nested_validation=True)
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None, groups: Any = None
     ) -> Any:
@@ -97,8 +90,10 @@ class _Estimator(BaseEstimator):
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None")
-        table = self._table(X, reset=True)
-        y = y if isinstance(y, pd.Series | pd.DataFrame) else np.asarray(y)
+        if self.__sklearn_is_fitted__():
+            del self.model_  # a fit that fails must not leave an old model with new names
+        table = validate_data(self, _as_table(X), skip_check_array=True)
+        y = targets.as_array(y)
         check_consistent_length(table, y, groups)
         weight = _weights(sample_weight, len(table))
         coding = self._coding(y, weight)
@@ -121,6 +116,7 @@ class _Estimator(BaseEstimator):
         self.validation_score_, self.validation_ = result.score, split.phrase
         self.history_ = result.history
         self.feature_importances_ = importances(result.forest, data.blocks()[0][:4096].rows)
+        self._names = [column.name for column in columns]
         self._remember(coding, y)
         return self
 
@@ -134,40 +130,46 @@ class _Estimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def _settings(self) -> Settings:
+        if self.max_bytes is not None and not _whole(self.max_bytes, 0, math.inf):
+            self._refuse("max_bytes", "None or a whole number of bytes")
+        if self.projections != "auto" and not _whole(self.projections, 0, MOST_PROJECTIONS):
+            self._refuse("projections", f"'auto' or a whole number from 0 to {MOST_PROJECTIONS}")
+        if not (isinstance(self.effort, Real) and 0 < float(self.effort) <= MOST_EFFORT):
+            self._refuse("effort", f"a number above 0 and at most {MOST_EFFORT}")
         # None must leave NumPy's global state alone.
         source = np.random.RandomState() if self.random_state is None else self.random_state
         return Settings(
             projections=None if self.projections == "auto" else int(self.projections),
-            effort=self.effort,
+            effort=float(self.effort),
             seed=int(check_random_state(source).randint(2**31)),
             device=ops.require_device(self.device),
             verbose=bool(self.verbose),
         )
 
-    def _table(self, X: Any, reset: bool = False) -> Any:
-        if not reset:
+    def _refuse(self, name: str, expected: str) -> None:
+        raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+    def _table(self, X: Any) -> Any:
+        """scikit-learn's checks take longer than a prediction, so plain input skips them."""
+        if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-            plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and len(X)
-            if plain and X.shape[1] == self.n_features_in_ and not self.model_.schema.named:
-                return X  # scikit-learn's checks take longer than a prediction
-        elif self.__sklearn_is_fitted__():
-            del self.model_  # a fit that fails must not leave an old model with new names
-        if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
-            X = pd.DataFrame({name: np.asarray(X[name]) for name in X.columns})
-        if not isinstance(X, pd.DataFrame) or 0 in X.shape:
-            mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U"
-            X = check_array(X, dtype=object if mixed else None, ensure_all_finite=False)
-        return validate_data(self, X, reset=reset, skip_check_array=True)
+        if self.model_.schema.named:
+            if type(X) is pd.DataFrame and len(X) and X.columns.tolist() == self._names:
+                return X
+        elif type(X) is np.ndarray and X.dtype.kind in "fiub" and X.ndim == 2:
+            if len(X) and X.shape[1] == self.n_features_in_:
+                return X
+        return validate_data(self, _as_table(X), reset=False, skip_check_array=True)
 
     def _given(
         self, eval_set: Any, data: Dataset, schema: Schema, coding: targets.Targets
     ) -> Dataset:
         pair = eval_set[0] if isinstance(eval_set, list) and len(eval_set) == 1 else eval_set
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or isinstance(pair[1], tuple):
             raise ValueError("eval_set must be one pair (X, y)")
         try:
-            check_consistent_length(*pair)
-            rows, target = to_rows(pair[0], schema), coding.encode(pair[1])
+            rows, target = to_rows(pair[0], schema), coding.encode(targets.as_array(pair[1]))
+            check_consistent_length(rows, target)
             if not len(rows) or (coding.task == Task.CLASSES and (target < 0).all()):
                 raise ValueError("it has no row with a target like the training rows'")
         except ValueError as error:
@@ -177,9 +179,8 @@ class _Estimator(BaseEstimator):
 
 
 class TreeAttentionClassifier(ClassifierMixin, _Estimator):
-    """A small forest of hard trees for two classes, many, or a 0/1 column for each label."""
-
-    __doc__ += _Estimator.__doc__ or ""
+    __doc__ = f"""A small forest of hard trees for two classes, many, or a 0/1 column a label.
+    {_Estimator.__doc__}"""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -211,9 +212,8 @@ class TreeAttentionClassifier(ClassifierMixin, _Estimator):
 
 
 class TreeAttentionRegressor(RegressorMixin, _Estimator):
-    """A small forest of hard trees for one real target or several."""
-
-    __doc__ += _Estimator.__doc__ or ""
+    __doc__ = f"""A small forest of hard trees for one real target or several.
+    {_Estimator.__doc__}"""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -232,11 +232,33 @@ class TreeAttentionRegressor(RegressorMixin, _Estimator):
         self._flat = np.ndim(y) == 1
 
 
+def _whole(value: Any, least: float, most: float) -> bool:
+    return isinstance(value, Integral) and type(value) is not bool and least <= int(value) <= most
+
+
+def _as_table(X: Any) -> Any:
+    """A DataFrame or a plain matrix, with at least one row and one column."""
+    if isinstance(X, Mapping):
+        X = pd.DataFrame(X)
+    elif hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
+        X = pd.DataFrame({name: np.asarray(X[name]) for name in column_keys(X)})
+    elif np.ma.is_masked(X):
+        X = np.where(X.mask, np.nan, X.data if X.dtype.kind == "f" else X.data.astype(object))
+    if isinstance(X, pd.DataFrame) and 0 not in X.shape:
+        return X
+    mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U"
+    return check_array(X, dtype=object if mixed else None, ensure_all_finite=False)
+
+
 def _weights(sample_weight: Any, rows: int) -> NDArray[np.float32]:
-    like = np.empty((rows, 0))
-    weight = _check_sample_weight(sample_weight, like, dtype=np.float64, ensure_non_negative=True)
+    weight = np.asarray(1 if sample_weight is None else sample_weight, np.float64)
+    if weight.shape not in ((), (rows,)):
+        raise ValueError(f"sample_weight has the shape {weight.shape}, but X has {rows} rows")
+    if not (np.isfinite(weight) & (weight >= 0)).all():
+        raise ValueError("sample_weight holds a negative, infinite or missing weight")
     if not weight.any():
         raise ValueError("the sample weights are all zero")
+    weight = np.broadcast_to(weight / weight.max(), rows)
     return (weight / weight[weight > 0].mean()).astype(np.float32)
 
 
@@ -250,7 +272,8 @@ def _split(
 ) -> Holdout:
     random, places = np.random.default_rng(seed), np.flatnonzero(weight)
     if eval_set is None:
-        groups = None if groups is None else np.asarray(groups).reshape(len(weight))
+        if groups is not None and (groups := np.asarray(groups)).size != len(weight):
+            raise ValueError(f"groups must hold one label a row, but its shape is {groups.shape}")
         return hold_out(places, target if coding.task == Task.CLASSES else None, groups, random)
     if groups is not None:
         raise ValueError("eval_set and groups both say what to validate on; give one of them")

@@ -25,7 +25,7 @@ def hold_out(
     places = random.permutation(places)
     share = min(SHARE, MOST_ROWS / len(places))
     if groups is not None:
-        return _whole_groups(places, groups, share, random)
+        return _whole_groups(places, classes, np.ravel(groups), share, random)
     strata = pd.Series(0, range(len(places))) if classes is None else pd.Series(classes[places])
     ranks = strata.groupby(strata).cumcount().to_numpy()
     held = np.floor((ranks + 1) * share) > np.floor(ranks * share)  # never a class's first rows
@@ -36,13 +36,15 @@ def hold_out(
 
 
 def _whole_groups(
-    places: Places, groups: Any, share: float, random: np.random.Generator
+    places: Places, classes: np.ndarray | None, groups: Any, share: float, random: np.random.Generator
 ) -> Holdout:
     codes, distinct = pd.factorize(groups[places], use_na_sentinel=False)
     if len(distinct) < 2:
         raise ValueError("groups has one value only, so no whole group can be held out")
-    sizes, order = np.bincount(codes), random.permutation(len(distinct))
-    order = order[order != sizes.argmax()]  # training keeps the largest
+    sizes = np.bincount(codes)
+    order = _group_order(codes, 0 * codes if classes is None else classes[places], random)
+    if not len(order):  # each group is the mainstay of a class
+        order = _group_order(codes, 0 * codes, random)
     chosen = order[: np.abs(sizes[order].cumsum() - share * len(places)).argmin() + 1]
     held = np.isin(codes, chosen)
     phrase = (
@@ -50,3 +52,15 @@ def _whole_groups(
         "held out until the end of training"
     )
     return Holdout(places[~held], places[held], phrase)
+
+
+def _group_order(groups: np.ndarray, classes: np.ndarray, random: np.random.Generator) -> Places:
+    """Groups in a random order that spreads each class evenly. Each class's largest is left out."""
+    pairs = pd.DataFrame({"group": groups, "kind": classes}).value_counts(sort=False)
+    pairs = pairs.sort_values(ascending=False, kind="stable").index.to_frame(index=False)
+    kept = pairs.drop_duplicates("kind")["group"]
+    main = pairs.drop_duplicates("group")
+    main = main[~main["group"].isin(kept)].sample(frac=1, random_state=random)
+    kinds = main.groupby("kind")["group"]
+    along = (kinds.cumcount() + 0.5) / kinds.transform("size")
+    return main["group"].to_numpy()[np.argsort(along.to_numpy(), kind="stable")]

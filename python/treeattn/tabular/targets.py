@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.utils.multiclass import type_of_target
+from pandas.api.types import infer_dtype
 from sklearn.utils.validation import check_array, column_or_1d
 
 from treeattn.data.columns import label
 from treeattn.model import Forest, Label, Task
 
 MOST_CLASSES = 4096
+_LARGEST, _LEAST_DEVIATION = 1e36, 1e-33  # a model's unit is a float32
+_FARTHEST = 1e15  # in deviations; its square is a float32
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Classes:
 
     def encode(self, y: Any) -> NDArray[np.int64]:
         """A label that is none of the classes becomes -1."""
-        return pd.Index(self.classes).get_indexer(_labels(y)).astype(np.int64)
+        codes, distinct = pd.factorize(_labels(y))
+        places = {value: at for at, value in enumerate(self.classes.tolist())}
+        return np.array([places.get(value, -1) for value in distinct.tolist()], np.int64)[codes]
 
     def signal(self, target: np.ndarray) -> np.ndarray:
         """One number for each row, by which categories are ordered."""
@@ -46,12 +50,11 @@ class Bits:
     task, labels = Task.BITS, None
 
     def encode(self, y: Any) -> NDArray[np.float32]:
-        bits = _matrix(y, self.outputs)
-        if not np.isin(bits, (0, 1)).all():
+        if not pd.DataFrame(y).isin([0, 1, False, True]).all(axis=None):
             raise ValueError(
                 "a y of several columns must hold only 0 and 1, a label in each column"
             )
-        return bits.astype(np.float32)
+        return _matrix(y, self.outputs).astype(np.float32)
 
     def signal(self, target: np.ndarray) -> np.ndarray:
         return target[:, 0]
@@ -71,7 +74,8 @@ class Values:
         return len(self.mean)
 
     def encode(self, y: Any) -> NDArray[np.float32]:
-        return ((_matrix(y, self.outputs) - self.mean) / self.deviation).astype(np.float32)
+        standard = (_matrix(y, self.outputs) - self.mean) / self.deviation
+        return standard.clip(-_FARTHEST, _FARTHEST).astype(np.float32)
 
     def signal(self, target: np.ndarray) -> np.ndarray:
         return target[:, 0]
@@ -83,6 +87,14 @@ class Values:
 
 
 Targets = Classes | Bits | Values
+
+
+def as_array(y: Any) -> pd.Series | pd.DataFrame | np.ndarray:
+    if isinstance(y, pd.Series | pd.DataFrame):
+        return y
+    array = np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+    mixed = array.dtype.kind == "U" and isinstance(y, list | tuple) and array.tolist() != list(y)
+    return np.array(y, object) if mixed else array  # NumPy would turn NaN into the word "nan"
 
 
 def classes_or_bits(y: Any) -> Classes | Bits:
@@ -98,28 +110,47 @@ def classes_or_bits(y: Any) -> Classes | Bits:
 
 
 def values(y: Any, weight: np.ndarray) -> Values:
-    numbers = _matrix(y)
-    if np.abs(numbers).max() > 1e36:
-        raise ValueError("y holds values beyond 1e36, which a model cannot; rescale it")
-    mean = np.average(numbers, 0, weight)
+    numbers = _matrix(y)[weight > 0]
+    if np.abs(numbers).max() > _LARGEST:
+        raise ValueError(f"y holds values beyond {_LARGEST}, which a model cannot; rescale it")
+    varies, weight = np.ptp(numbers, 0) > 0, weight[weight > 0]
+    mean = np.where(varies, np.average(numbers, 0, weight), numbers[0])
     deviation = np.sqrt(np.average(np.square(numbers - mean), 0, weight))
+    if (varies & (deviation < _LEAST_DEVIATION)).any():
+        raise ValueError(f"y varies by under {_LEAST_DEVIATION}, which a model cannot; rescale it")
     # A constant target is its mean, and what the trees add to it must vanish.
-    return Values(mean, np.where(deviation > 0, deviation, 1e-30))
+    return Values(mean, np.where(varies, deviation, _LEAST_DEVIATION))
 
 
 def _labels(y: Any, warn: bool = False) -> np.ndarray:
     labels = column_or_1d(np.asarray(y), warn=warn)
-    if (gaps := pd.isna(labels)).any():
-        raise ValueError(f"y contains NaN or another missing value, first in row {gaps.argmax()}")
-    if labels.dtype == object and not all(isinstance(value, str) for value in labels):
-        raise ValueError("Unknown label type: y must hold only strings, or have a numeric dtype")
-    if labels.dtype.kind not in "OUb" and type_of_target(labels, "y") == "continuous":
+    _check_gaps(pd.isna(labels))
+    kind = infer_dtype(labels)
+    if kind not in ("string", "boolean", "integer", "floating", "mixed-integer-float", "empty"):
+        raise ValueError(f"Unknown label type: {kind}; y must hold only strings or only numbers")
+    if labels.dtype == object and kind != "string":
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "f" and np.isinf(labels).any():
+        raise ValueError("y contains infinity")
+    if labels.dtype.kind == "f" and (labels % 1).any():
         raise ValueError("Unknown label type: continuous; TreeAttentionRegressor fits real numbers")
     return labels
 
 
+def _check_gaps(gaps: NDArray[np.bool_]) -> None:
+    if gaps.any():
+        row = np.argwhere(gaps)[0, 0]
+        raise ValueError(f"y contains NaN or another missing value, first in row {row}")
+
+
 def _matrix(y: Any, outputs: int | None = None) -> NDArray[np.float64]:
-    numbers = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    _check_gaps(np.asarray(pd.isna(y)))
+    if any(dtype.kind in "Mm" for dtype in pd.DataFrame(y).dtypes):
+        raise ValueError("y holds dates or durations; convert them to numbers, such as seconds")
+    try:
+        numbers = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    except ValueError as error:
+        raise ValueError(f"y must hold finite numbers: {error}") from None
     numbers = numbers.reshape(len(numbers), -1)
     if outputs not in (None, numbers.shape[1]):
         raise ValueError(f"y has {numbers.shape[1]} columns, but the training y has {outputs}")
