@@ -111,6 +111,10 @@ class Run:
 class _Recipe(Recipe):
     def move_to(self, progress: float) -> None:
         super().move_to(progress)
+        leaves = self.optimizer.param_groups[1]
         for part in self.module.children():
-            if isinstance(part, Projector):
+            if isinstance(part, TreeAttention):  # decay towards each tree's mean spares the prior
+                mean = part.leaves.detach().mean(1, keepdim=True)
+                part.leaves.detach().add_(mean, alpha=leaves["lr"] * leaves["weight_decay"])
+            elif isinstance(part, Projector):
                 part.move_to(progress)
