@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from treeattn.hard_trees import above
 from treeattn.model import Forest, Model, Task
 
 Places = NDArray[np.intp]
@@ -63,20 +64,19 @@ class Dataset:
             return np.log((total + 0.5) / (count - total + 0.5).clip(min=0.5))
         return total / count
 
+    def constant_forest(self) -> Forest:
+        """The smallest model of all, which gives the prior."""
+        prior, unit = self.prior(), np.full(self.outputs, 1 / 16, np.float32)
+        origin = prior * (self.task == Task.VALUES)
+        bias = ((prior - origin) / unit).round().astype(np.int32)
+        nothing = above(np.zeros(0, int), np.zeros(0))
+        return Forest(self.task, self.columns, nothing, (), bias, unit, origin)
+
 
 @dataclass(frozen=True)
 class Verdict:
     score: float  # the dataset's metric
-    errors: NDArray[np.float64]  # each row's weighted squared error, of values or probabilities
-
-    @property
-    def error(self) -> float:
-        return float(self.errors.mean())
-
-    def beats(self, other: "Verdict", margin: float) -> bool:
-        """Whether the error is lower by `margin` standard errors, and by a visible amount."""
-        gains = other.errors - self.errors
-        return bool(gains.mean() > margin * gains.std() / np.sqrt(len(gains)) + 1e-4)
+    error: float  # the mean squared error, of values or probabilities
 
 
 def judge(forest: Forest, data: Dataset) -> Verdict:
@@ -91,8 +91,8 @@ def judge(forest: Forest, data: Dataset) -> Verdict:
             right.append(((out > 0.5) == (target > 0.5)).all(1))
         errors.append(np.square(out - target).sum(1))
     weight = data.weight / data.weight.mean(dtype=np.float64)
-    weighted = weight * np.concatenate(errors)
+    error = float(np.mean(weight * np.concatenate(errors)))
     if data.task != Task.VALUES:
-        return Verdict(float(np.mean(weight * np.concatenate(right))), weighted)
+        return Verdict(float(np.mean(weight * np.concatenate(right))), error)
     variation = np.mean(weight * np.square(data.target - data.prior()).sum(1))
-    return Verdict(float(1 - weighted.mean() / (variation if variation > 1e-12 else 1)), weighted)
+    return Verdict(float(1 - error / (variation if variation > 1e-12 else 1)), error)

@@ -36,7 +36,11 @@ def hold_out(
 
 
 def _whole_groups(
-    places: Places, classes: np.ndarray | None, groups: Any, share: float, random: np.random.Generator
+    places: Places,
+    classes: np.ndarray | None,
+    groups: Any,
+    share: float,
+    random: np.random.Generator,
 ) -> Holdout:
     codes, distinct = pd.factorize(groups[places], use_na_sentinel=False)
     if len(distinct) < 2:

@@ -16,6 +16,7 @@ from treeattn.tabular.dataset import Dataset
 from treeattn.training.recipe import Rates
 
 _OVERFILL = 1.03  # pruning takes back what is too much, and takes the least useful
+_MOST_MEMBERS = 6
 _LEAST_STEPS = 1200  # of a final run: a smaller forest is better than fewer steps
 
 
@@ -29,6 +30,7 @@ class Front(Enum):
 
 @dataclass(frozen=True)
 class Plan:
+    front: Front
     encoder: Encoder
     inputs: Projection  # without outputs
     projections: int
@@ -39,6 +41,7 @@ class Plan:
     depth: int
     slots: int
     leaf_bits: int
+    members: int = 1  # layers of this shape, which train apart
     steps: int = 0
     batch: int = 256
     rates: Rates = Rates()  # noqa: RUF009
@@ -94,31 +97,40 @@ class Planner:
             return [Front.COLUMNS]
         return [Front.COLUMNS, Front.BOTH, *noisy]
 
-    def largest(self, front: Front) -> Plan:
-        """The largest forest that the rows, the work and the budget allow."""
-        nodes = max(len(self.data) // 4, 56)
+    def final(self, front: Front, nodes: float, node_bytes: float, alone: bool = False) -> Plan:
+        """As near to `nodes` as the rows, the work and the budget allow, as many times as they do.
+
+        `node_bytes` is what a node of a pilot took after pruning.
+        """
+        nodes = round(min(nodes, max(len(self.data) / 4, 56)))
         while nodes > 56 and self._step_work(self._shape(front, nodes)) * _LEAST_STEPS > self.work:
             nodes = int(nodes / 1.1)
-        return self.final(front, nodes)
-
-    def final(self, front: Front, nodes: int) -> Plan:
         plan = self._within_budget(front, nodes)
         least = 300 * min(self.effort, 1)
-        enough = max(least, self.effort * 25 * math.sqrt(len(self.data)))
-        return self._scheduled(plan, min(max(self.work / self._step_work(plan), least), enough))
+        enough = max(least, min(self.effort, 4) * 12 * math.sqrt(len(self.data)))
+        steps = self.work / self._step_work(plan)
+        room = math.inf if self.max_bytes is None else self.max_bytes / (node_bytes * plan.nodes)
+        members = 1 if alone else int(max(min(steps / enough, room / 1.1, _MOST_MEMBERS), 1))
+        steps = np.clip(steps / members, least, enough * (2.5 if members == 1 and not alone else 1))
+        return self._scheduled(replace(plan, members=members), steps)
 
     def pilot(self, front: Front, nodes: int) -> Plan:
-        """A short run of a smaller forest. It has no budget: `nodes` stands for its share."""
-        steps = np.clip(7 * math.sqrt(len(self.data)), 100, 600) * min(self.effort, 1)
-        return replace(self._scheduled(self._shape(front, nodes), steps), sweeps=1)
+        """A short run of a small forest."""
+        plan = self._within_budget(front, min(nodes, max(len(self.data) // 4, 56)))
+        steps = np.clip(7 * math.sqrt(len(self.data)), 100, 700) * min(self.effort, 1)
+        return replace(self._scheduled(plan, steps), sweeps=1)
 
     def _shape(self, front: Front, nodes: int, thrifty: bool = False) -> Plan:
         outputs, width = self.data.outputs, len(self.inputs.columns)
         depth = min(3 if nodes < 700 else 4, (nodes + 1).bit_length() - 1)
-        size = 128 if nodes < 80 else 256 if nodes < (400 if outputs < 3 else 700) else 512
+        size = 128 if nodes < 80 else 256 if nodes < (500 if outputs < 3 else 700) else 512
         cuts = 7 if outputs > 2 and front != Front.PROJECTIONS else 15
         count = 4 if front == Front.PROJECTIONS else min(3 * width, size * 2 // 3 // cuts)
-        count = min(count, max(nodes // 15, 12), max(self._affordable_projections(), 1))
+        count = min(
+            count,
+            max(nodes // (15 if outputs > 2 else 40), 6),
+            max(self._affordable_projections(), 1),
+        )
         count = 0 if front == Front.COLUMNS else self.projections or count
         conditions = max(size - count * cuts, size // 4)
         if self.data.columns > conditions:
@@ -126,6 +138,7 @@ class Planner:
         if self.max_bytes is not None:  # each one in use takes about 10 bits
             conditions = min(conditions, max(self.max_bytes // 8, 16))
         return Plan(
+            front=front,
             encoder=Encoder(()) if front == Front.PROJECTIONS else self.survey.encoder(conditions),
             inputs=self.inputs,
             projections=count,
@@ -152,6 +165,7 @@ class Planner:
         if self.max_bytes is None or self._bytes(plan) <= self.max_bytes:
             return plan
         # The shape follows the number of nodes, and so does what a node costs.
+        wanted = nodes
         for _ in range(4):
             plan = self._shape(front, nodes, thrifty=True)
             spare = 8 * (_OVERFILL * self.max_bytes - self._bytes(plan)) / self._tree_bits(plan)
@@ -159,7 +173,8 @@ class Planner:
             if fitting.nodes >= 0.8 * nodes:
                 break
             nodes = max(fitting.nodes, nodes // 8, 1)
-        return replace(fitting, trees=max(min(fitting.trees, math.ceil(1.25 * plan.trees)), 1))
+        most = round(wanted / (2**plan.depth - 1))
+        return replace(fitting, trees=max(min(fitting.trees, most), 1))
 
     def _tree_bits(self, plan: Plan) -> float:
         slot = (len(plan.ranges()) - 1).bit_length() + 2
@@ -193,13 +208,19 @@ class Planner:
         reads = plan.trees * self.data.outputs * (2**plan.depth / 8 + 1.5)
         mixing = plan.projections * len(plan.inputs.columns) / 10
         row = slots * (0.1 * lookups + 1.2) + reads + mixing
-        return 8e5 + 3 * slots * inputs + min(plan.batch, len(self.data)) * row
+        return (
+            7e5
+            + 6e5 * bool(plan.projections)
+            + 2.2 * slots * inputs
+            + min(plan.batch, len(self.data)) * row
+        )
 
     def _scheduled(self, plan: Plan, steps: float) -> Plan:
         # Real values are a sum of many small leaves, where logits are not.
         size = 0.3 / math.sqrt(plan.trees) if self.data.task == Task.VALUES else 1
-        rates = Rates(choice_decay=0.02, leaves=0.03 * size, leaf_decay=0.1 / size, others=0.03)
+        decay = 0.15 if self.data.task == Task.VALUES else 0.3 if self.data.outputs > 1 else 0.6
+        rates = Rates(choice_decay=0.02, leaves=0.03 * size, leaf_decay=decay / size, others=0.03)
         lookups = plan.depth * plan.slots * (len(plan.encoder.groups) + plan.projections)
-        row = plan.trees * (lookups / 2 + 100 + 10 * self.data.outputs)
+        row = plan.members * plan.trees * (lookups / 2 + 100 + 10 * self.data.outputs)
         polish_rows = max(int(min(self.work / 6 / row, 2**25 / self.data.outputs)), 10_000)
         return replace(plan, steps=math.ceil(steps), rates=rates, polish_rows=polish_rows)

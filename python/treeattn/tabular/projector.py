@@ -11,7 +11,6 @@ from treeattn.folding import exponents
 from treeattn.grid import ROUND_FROM, best_step
 from treeattn.hard_trees import to_numpy
 from treeattn.model import Projection
-from treeattn.model.rows import levels
 
 MOST_INPUTS = 1024
 _REACH = 2.0  # the cuts span this many deviations on either side
@@ -59,7 +58,7 @@ class Projector(nn.Module):
     def __init__(
         self,
         inputs: Projection,
-        sample: NDArray[np.float32],
+        sample: Tensor,
         count: int,
         cuts: int,
         bits: int,
@@ -67,7 +66,7 @@ class Projector(nn.Module):
     ) -> None:
         super().__init__()
         self.inputs, self.cuts, self.bits, self.rounding = inputs, cuts, bits, False
-        x = torch.from_numpy(levels(inputs, sample)).double()
+        x = sample.cpu().double()
         covariance = torch.atleast_2d(x.T.cov(correction=0)) + 0.1 * torch.eye(x.shape[1])
         self.register_buffer("mean", x.mean(0).float())
         self.register_buffer("covariance", covariance.float())

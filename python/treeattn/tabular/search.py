@@ -1,5 +1,6 @@
 """Short pilot runs choose what the slots read and how large the forest is; one long run follows."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,16 +10,17 @@ from tqdm.auto import tqdm
 from treeattn.data.encoder import Survey
 from treeattn.model import Forest, Task
 from treeattn.tabular.budget import Budget
-from treeattn.tabular.dataset import Dataset, Verdict, judge
-from treeattn.tabular.plan import Front, Plan, Planner
+from treeattn.tabular.committee import Committee
+from treeattn.tabular.dataset import Dataset, judge
+from treeattn.tabular.plan import Plan, Planner
 from treeattn.tabular.projector import projection_inputs
-from treeattn.tabular.run import Run
-from treeattn.tabular.tidy import constant_forest
 from treeattn.training.history import History
 from treeattn.training.loop import progress_bar
 from treeattn.training.seeds import derive
 
-_PILOT_NODES, _GROWTH = 112, 4
+_PILOT_NODES = 336
+_SOLVED = 1e-3  # an error that leaves nothing to gain
+_GROWTH = ((0.15, math.inf), (0.04, 2), (-0.02, 1), (-math.inf, 1 / 3))  # by a pilot's gain
 _CHECKS = (0.2, 0.4, 0.6, 0.8)  # the progress at which the history gets the hard model's score
 JOIN_AT = 0.7  # the progress at which held-out rows join the training
 
@@ -39,6 +41,13 @@ class Result:
     history: History
 
 
+@dataclass(frozen=True)
+class _Trial:
+    plan: Plan
+    error: float
+    node_bytes: float  # after pruning, for each node of the plan
+
+
 class Search:
     """Trains on the first `known` rows of `data`, and judges on `valid`.
 
@@ -50,7 +59,7 @@ class Search:
     ) -> None:
         self.data, self.known, self.valid = data, known, valid
         self.budget, self.settings = budget, settings
-        if budget.excess(smallest := constant_forest(data)) > 0:
+        if budget.excess(smallest := data.constant_forest()) > 0:
             raise ValueError(
                 f"max_bytes is {budget.max_bytes}, but the smallest model of this table takes "
                 f"{budget.size(smallest)} bytes"
@@ -66,58 +75,47 @@ class Search:
         self.planner = Planner(data, survey, inputs, *wishes)
 
     def result(self) -> Result:
-        plan = self._choose()
-        run = Run(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
+        plan, history = self._choose(), History(metric=self.data.metric)
+        committee = Committee(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
         end = JOIN_AT if self.known < len(self.data) else 1
-        with self._bar(plan.steps, "fitting") as bar:
-            for progress in (p for p in _CHECKS if p < end):
-                run.train(self.known, progress, bar)
-                self._validate(run, run.forest(self.known, sweeps=0))
-            run.train(self.known, end, bar)
-            forest = run.forest(self.known, plan.sweeps if end == 1 else 1, self.budget)
-            score = self._validate(run, forest)
+        with self._bar(plan.members * plan.steps, "fitting") as bar:
+            for progress in [*(p for p in _CHECKS if p < end), end]:
+                committee.train(self.known, progress, bar)
+                if progress < end:
+                    forest = committee.forest(self.known, sweeps=0)
+                else:
+                    forest = committee.forest(self.known, plan.sweeps, self.budget)
+                history.validated(round(progress * plan.steps), judge(forest, self.valid).score)
             if end < 1:
-                run.train(len(self.data), 1, bar)
-                forest = run.forest(len(self.data), plan.sweeps, self.budget)
-        return Result(forest, score, run.history)
+                committee.train(len(self.data), 1, bar)
+                forest = committee.forest(len(self.data), plan.sweeps, self.budget)
+        history.loss = committee.losses()
+        return Result(forest, history.valid_scores[-1], history)
 
     def _choose(self) -> Plan:
         planner = self.planner
-        largest = {front: planner.largest(front) for front in planner.fronts()}
-        most = max(plan.nodes for plan in largest.values())
-        # Where projections take bytes from the trees, their pilots have fewer trees too.
-        share = min(_PILOT_NODES / most, 1)
-        nodes = {front: max(round(share * plan.nodes), 1) for front, plan in largest.items()}
-        if len(largest) == 1 and share > 1 / 2:
-            return next(iter(largest.values()))
-        verdicts = {front: self._pilot(front, nodes[front]) for front in largest}
-        front = next(iter(verdicts))
-        for other, verdict in verdicts.items():
-            if verdict.beats(verdicts[front], margin=0.5):
-                front = other
-        if share > 1 / 2:
-            return largest[front]
-        more = min(_GROWTH * nodes[front], largest[front].nodes)
-        larger = self._pilot(front, more)
-        if larger.beats(verdicts[front], margin=0.5):
-            return largest[front]
-        worse = larger.error >= verdicts[front].error - 1e-4
-        return planner.final(front, nodes[front] if worse else more)
+        fronts = planner.fronts()
+        trials = [self._pilot(planner.pilot(front, _PILOT_NODES)) for front in fronts]
+        best = min(trials, key=lambda trial: trial.error)
+        if best.plan.nodes < _PILOT_NODES / 2:
+            return planner.final(best.plan.front, _PILOT_NODES, best.node_bytes)
+        small = self._pilot(planner.pilot(best.plan.front, best.plan.nodes // 3))
+        if small.error < _SOLVED:
+            return planner.final(best.plan.front, small.plan.nodes, small.node_bytes, alone=True)
+        # What a threefold size has gained tells what more will.
+        gain = 1 - best.error / small.error
+        growth = next(growth for least, growth in _GROWTH if gain > least)
+        return planner.final(best.plan.front, growth * best.plan.nodes, best.node_bytes)
 
-    def _pilot(self, front: Front, nodes: int) -> Verdict:
-        plan = self.planner.pilot(front, nodes)
+    def _pilot(self, plan: Plan) -> _Trial:
         data = self.data[: min(self.known, plan.steps * plan.batch)]
-        run = Run(plan, data, derive(self.settings.seed, 0), self.settings.device)
-        with self._bar(plan.steps, f"trying {plan.trees} trees on {front.value}") as bar:
-            run.train(len(data), 1, bar)
-            verdict = judge(run.forest(len(data), plan.sweeps), self.valid)
+        committee = Committee(plan, data, derive(self.settings.seed, 0), self.settings.device)
+        with self._bar(plan.steps, f"trying {plan.trees} trees on {plan.front.value}") as bar:
+            committee.train(len(data), 1, bar)
+            forest = committee.forest(len(data), plan.sweeps, self.budget)
+            verdict = judge(forest, self.valid)
             bar.set_postfix_str(f"{data.metric} {verdict.score:.4f}")
-        return verdict
-
-    def _validate(self, run: Run, forest: Forest) -> float:
-        score = judge(forest, self.valid).score
-        run.history.validated(len(run.history.loss), score)
-        return score
+        return _Trial(plan, max(verdict.error, _SOLVED / 2), self.budget.size(forest) / plan.nodes)
 
     def _bar(self, steps: int, label: str) -> tqdm:
         return progress_bar(steps, self.settings.verbose, label)
