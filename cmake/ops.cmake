@@ -10,10 +10,12 @@ find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PAT
 add_library(treeattn_ops SHARED
   csrc/bindings/backend.cpp
   csrc/bindings/cuda_call.cpp
+  csrc/bindings/eager_ops.cpp
   csrc/bindings/library.cpp
   csrc/bindings/predict_op.cpp
   csrc/bindings/training_ops.cpp
   csrc/kernels/cpu/dispatch.cpp
+  csrc/kernels/cpu/loss.cpp
   csrc/kernels/cpu/redo.cpp)
 target_include_directories(treeattn_ops PRIVATE csrc csrc/include)
 target_include_directories(treeattn_ops SYSTEM PRIVATE "${TORCH_DIR}/include")

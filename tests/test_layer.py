@@ -80,6 +80,40 @@ def test_any_layout_gives_what_its_flat_copy_does(leaves, view, device):
     close(zero_strides.flatten(0, 1), torch.autograd.grad(layer(flat), flat, ones)[0])
 
 
+@pytest.mark.parametrize("trees", [1, 11])
+@pytest.mark.parametrize(
+    ("leaves", "outputs"),
+    [("bits", 1), ("bits", 5), ("classes", 2), ("classes", 9), ("values", 1), ("values", 3)],
+)
+@pytest.mark.parametrize(("progress", "scale"), [(0, 1), (0.5, 10), (1, 300)])
+def test_the_loss_in_float32_is_that_of_float64(leaves, outputs, trees, progress, scale, device):
+    """On the CPU the first is one native call, and the second is `treeattn.losses`."""
+    layer = TreeAttention(6, outputs, depth=3, trees=trees, leaves=leaves)
+    layer.reset_parameters(torch.Generator().manual_seed(0))
+    anneal(layer, progress)
+    layer.leaves.data *= min(scale, 10) if leaves == "values" else scale
+    scores, x, weight = normal(70, outputs), beliefs(70), normal(70).abs()
+    bits = scores.clamp(0, 1).where(scores > -1, torch.nan)
+    target = {"bits": bits, "classes": scores.argmax(-1), "values": scores}[leaves]
+
+    def results(device, dtype):
+        own, rows = copy.deepcopy(layer).to(device, dtype), x.to(device, dtype, copy=True)
+        loss = own.loss(rows.requires_grad_(), target.to(device), weight.to(device, dtype))
+        inputs = (rows, *own.parameters())
+        return dict(enumerate((loss, *torch.autograd.grad(-3 * loss, inputs))))
+
+    assert_within_contract(results(device, torch.float32), results("cpu", torch.float64))
+
+
+def test_targets_and_weights_can_have_gradients():
+    layer, x = make("values"), beliefs(9)
+    target, weight = normal(9, 3).requires_grad_(), torch.ones(9, requires_grad=True)
+    anneal(layer.eval(), 0)
+    layer.loss(x, target, weight).backward()
+    close(target.grad, 2 * (target - layer(x)) / 27)
+    close(weight.grad, (target - layer(x)).square().mean(1) / 9)
+
+
 def test_codes_and_bits_and_certain_beliefs_agree(device):
     layer = make(device=device)
     ranges = [(0, 1, 255), (0, 3, 255), (1, 0, 0), (1, 2, 3), (2, 2, 255), (0, 2, 2)]
@@ -140,10 +174,11 @@ def test_a_wrong_input_is_named(x, error, message):
 
 @pytest.mark.parametrize(("classes", "trees"), [(2, 1), (2, 2), (3, 1), (3, 2)])
 @pytest.mark.parametrize("label", [-1, -100, 3])
-def test_a_label_out_of_range_is_named(classes, trees, label):
-    layer = TreeAttention(6, classes, depth=2, trees=trees, leaves="classes")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_label_out_of_range_is_named(classes, trees, label, dtype):
+    layer = TreeAttention(6, classes, depth=2, trees=trees, leaves="classes", dtype=dtype)
     with pytest.raises(ValueError, match=f"must be from 0 to {classes - 1}, but .* {label}"):
-        layer.loss(beliefs(2), torch.tensor([0, label]))
+        layer.loss(beliefs(2).to(dtype), torch.tensor([0, label]))
 
 
 @pytest.mark.parametrize(
@@ -269,9 +304,10 @@ def test_forward_mode_and_second_derivatives_are_refused():
         torch.func.jvp(layer, (x,), (torch.ones_like(x),))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"treeattn\.reference"):
         layer(forward_ad.make_dual(x, torch.ones_like(x)))
-    [gradient] = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        gradient.square().sum().backward()
+    for out in (layer(x).sum(), layer.loss(x, targets(layer, 3))):
+        [gradient] = torch.autograd.grad(out, x, create_graph=True)
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            gradient.square().sum().backward()
 
 
 def test_checkpointing_and_inference_mode_change_nothing():

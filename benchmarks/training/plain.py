@@ -44,6 +44,9 @@ class Plain(TreeAttention):
             mass = torch.stack([mass - moved, moved], 2).flatten(1, 2)
         return mass
 
+    def _fuses_loss(self, target: Tensor, weight: Tensor | None) -> bool:
+        return False
+
     def _reader(self, x: Tensor, coarse: bool = False) -> losses.Read:
         mass = self.mass(x)
 

@@ -7,7 +7,6 @@
 #include "kernels/cuda/kernels.h"
 
 namespace treeattn::bindings {
-namespace {
 
 cpu::Threads torch_threads() {
   return {torch::stable::get_num_threads(),
@@ -18,7 +17,6 @@ cpu::Threads torch_threads() {
           }};
 }
 
-// Only memory on the host can be looked at without waiting for a device.
 template <class Real>
 void check_indices(const Problem<Real>& p) {
   for (int64_t i = 0; p.ranges && i < p.inputs; ++i) {
@@ -32,6 +30,10 @@ void check_indices(const Problem<Real>& p) {
             p.outputs - 1, ", but row ", row, " has ", p.label[row]);
   }
 }
+
+template void check_indices(const Problem<float>&);
+
+namespace {
 
 template <class Real, class Results>
 void run_on_cuda(const Tensor& like, const Problem<Real>& problem, const Results& results) {

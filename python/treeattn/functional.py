@@ -55,7 +55,7 @@ def forest(
     if variance and not (mean and join and leaves.shape[-1] % 2 == 0):
         raise ValueError("variance needs mean, join, and leaves of values and then their squares")
     arguments = (carrier, rows, select, negate, boundary, leaves, ranges, label, mean)
-    if _is_eager_on_cpu(select):
+    if is_eager_on_cpu(select):
         keep = torch.is_grad_enabled()
         out, share = _apply("eager_tree", *arguments, join, coarse, variance, keep)
     elif _is_native(select):
@@ -87,6 +87,36 @@ def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
     leading = branches.shape[:-3]
     rows = _rows(branches, leading)
     return _unflatten(_apply("traverse", rows, rows, leaves, mean), leading)
+
+
+def fused_loss(
+    x: Input,
+    trees: tuple[Tensor, Tensor, Tensor, Tensor],
+    target: Tensor,
+    weight: Tensor | None,
+    values: bool,
+    sharpness: float,
+    balance: float,
+) -> Tensor:
+    """The mean of one of `treeattn.losses`, plus `balance` times the imbalance, in one native call.
+
+    `trees` is select, negate, boundary and leaves, in float32 and eager on the CPU. Labels as the
+    target mean classes.
+    """
+    carrier, rows, ranges, leading = _flatten(x, trees[0])
+    weight = None if weight is None else _rows(weight.float(), leading)
+    arguments = (carrier, rows, *trees, ranges, _rows(target, leading), weight)
+    return _apply("eager_loss", *arguments, values, sharpness, balance, torch.is_grad_enabled())
+
+
+def is_eager_on_cpu(tensor: Tensor) -> bool:
+    """Whether a call on this tensor is simply run, and not traced or transformed."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def check_input(x: Input, inputs: int, device: torch.device) -> None:
@@ -121,15 +151,6 @@ def leading_shape(x: Input) -> torch.Size:
 
 def _is_native(parameter: Tensor) -> bool:
     return parameter.device.type in ("cpu", "cuda", "meta")
-
-
-def _is_eager_on_cpu(parameter: Tensor) -> bool:
-    """Whether the call is simply run, and not traced or transformed."""
-    return (
-        parameter.is_cpu
-        and not torch.compiler.is_compiling()
-        and not torch._C._are_functorch_transforms_active()
-    )
 
 
 def _apply(name: str, *arguments: Any) -> Any:

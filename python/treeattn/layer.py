@@ -147,8 +147,16 @@ class TreeAttention(nn.Module):
             raise ValueError(
                 f"weight must have the shape {list(leading)}, but has {list(weight.shape)}"
             )
-        of_rows = getattr(losses, self.leaf_kind)
-        costs, share = of_rows(self._reader(x, coarse=True), self._leaves(), target, self.progress)
+        kind, leaves = self.leaf_kind, self._leaves()
+        if self._fuses_loss(target, weight):
+            progress = self.progress.item()
+            schedule = losses.sharpness(kind, self.trees, progress), BALANCE * (1 - progress)
+            trees = (self.selection(), self.negate, self.boundary, leaves)
+            return functional.fused_loss(x, trees, target, weight, kind == "values", *schedule)
+        sharpness = losses.sharpness(kind, self.trees, self.progress)
+        costs, share = getattr(losses, kind)(
+            self._reader(x, coarse=True), leaves, target, sharpness
+        )
         cost = (costs if weight is None else costs * weight.reshape(costs.shape)).mean()
         return cost.addcmul(1 - self.progress, losses.imbalance(share), value=BALANCE)
 
@@ -190,6 +198,14 @@ class TreeAttention(nn.Module):
 
     def _leaves(self) -> Tensor:
         return self.leaves if self.grid is None else self.grid(self.leaves)
+
+    def _fuses_loss(self, target: Tensor, weight: Tensor | None) -> bool:
+        progress = self.progress
+        return (
+            functional.is_eager_on_cpu(progress)
+            and progress.dtype == torch.float32
+            and not any(given is not None and given.requires_grad for given in (target, weight))
+        )
 
     def _reader(self, x: Input, coarse: bool = False) -> losses.Read:
         nodes = (self.selection(), self.negate, self.boundary)

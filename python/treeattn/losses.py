@@ -2,13 +2,16 @@
 
 The soft tree's own likelihood rewards mixtures that no hard tree can express. Each function here
 returns a loss for each row and the leaves' shares of the rows; docs/maths.md has the formulas.
+Eager float32 calls on the CPU run csrc/kernels/cpu/loss.cpp, which is tested against these.
 """
 
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid, softplus
+
+Number = TypeVar("Number", float, Tensor)
 
 
 class Read(Protocol):
@@ -25,40 +28,43 @@ class Read(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
-def classes(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+def sharpness(kind: str, trees: int, progress: Number) -> Number:
+    """The constant c of the loss for this kind of leaves."""
+    if kind == "values":
+        return progress * progress
+    return 0.05**progress if trees == 1 else 0.02 + progress * progress
+
+
+def classes(read: Read, leaves: Tensor, target: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     if leaves.shape[0] == 1:
-        power = _power(progress)
-        out, share = read(power * leaves.log_softmax(-1), join=True)
-        return _pick(out, target) / -power, share
-    tilt = _tilt(progress)
+        out, share = read(c * leaves.log_softmax(-1), join=True)
+        return _pick(out, target) / -c, share
     if leaves.shape[-1] == 2:  # the other class's margin, for either label, is cheaper to read
-        margins, share = read(tilt * (leaves.flip(-1) - leaves), join=True)
-        return softplus(_pick(margins, target) / tilt), share
+        margins, share = read(c * (leaves.flip(-1) - leaves), join=True)
+        return softplus(_pick(margins, target) / c), share
     centre = leaves.detach().mean(-1, keepdim=True)  # no margin depends on it
-    margins, share = read(tilt * (leaves - centre), label=target, join=True)
+    margins, share = read(c * (leaves - centre), label=target, join=True)
     # The label's own margin is zero, so this is the log-sum-exp of the margins.
     if target.dim() != 1:
         margins, target = margins.reshape(-1, leaves.shape[-1]), target.flatten()
-    return cross_entropy(margins / tilt, target, reduction="none"), share
+    return cross_entropy(margins / c, target, reduction="none"), share
 
 
-def bits(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+def bits(read: Read, leaves: Tensor, target: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """A target is the probability of a 1, or NaN where the bit does not matter."""
     logits = torch.cat([-leaves, leaves], -1)  # of each bit's being 0, then of its being 1
     weights = torch.cat([1 - target, target], -1).nan_to_num(0)
     if leaves.shape[0] == 1:
-        power = _power(progress)
-        out, share = read(power * logsigmoid(logits), join=True)
-        return (out * weights).sum(-1) / (power * -target.shape[-1]), share
-    tilt = _tilt(progress)
-    margins, share = read(-tilt * logits, join=True)
-    return (softplus(margins / tilt) * weights).sum(-1) / target.shape[-1], share
+        out, share = read(c * logsigmoid(logits), join=True)
+        return (out * weights).sum(-1) / (c * -target.shape[-1]), share
+    margins, share = read(-c * logits, join=True)
+    return (softplus(margins / c) * weights).sum(-1) / target.shape[-1], share
 
 
-def values(read: Read, leaves: Tensor, target: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+def values(read: Read, leaves: Tensor, target: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     mean, variance, share = moments(read, leaves)
     error = mean - target
-    return (error * error + progress.square() * variance).mean(-1), share
+    return (error * error + c * variance).mean(-1), share
 
 
 def moments(read: Read, leaves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,11 +92,3 @@ def _pick(out: Tensor, target: Tensor) -> Tensor:
             raise
         message = f"a label must be from 0 to {out.shape[-1] - 1}, but one is {int(wrong[0])}"
         raise ValueError(message) from error
-
-
-def _power(progress: Tensor) -> Tensor:
-    return 0.05**progress
-
-
-def _tilt(progress: Tensor) -> Tensor:
-    return 0.02 + progress.square()

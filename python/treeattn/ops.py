@@ -86,7 +86,7 @@ def _predict_fake(x: Tensor, model: Tensor, outputs: int) -> Tensor:
 
 
 def _gradients_fake(x_columns: int, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    parameters = [a for a in arguments if isinstance(a, Tensor) and a.is_floating_point()]
+    parameters = [a for a in arguments[:4] if isinstance(a, Tensor) and a.is_floating_point()]
     shapes = [(x.shape[0], x_columns, *x.shape[2:]), *(p.shape for p in parameters)]
     return tuple(parameters[0].new_empty(shape) for shape in shapes)
 
@@ -140,13 +140,23 @@ def _backward(name: str) -> Callable[..., tuple[Tensor | None, ...]]:
     return backward
 
 
+def _with_carrier(backward: Callable[..., Any]) -> Callable[..., tuple[Tensor | None, ...]]:
+    """For a Function that takes what gets the gradient of x, and then the operator's arguments."""
+
+    def shifted(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, *rest = backward(ctx, *grads)
+        return (grad_x, None, *rest[:-1])
+
+    return shifted
+
+
 def _function(name: str) -> Any:
     """The operator as an autograd.Function, whose first argument takes the gradient of x.
 
     That is x itself, or the positions behind codes. An operator that only has `register_autograd`
     fails under `torch.func.grad` and gives silent zeros under `torch.func.jvp`.
     """
-    operator, gradients = getattr(native, name).default, _backward(name)
+    operator, gradients = getattr(native, name).default, _with_carrier(_backward(name))
 
     class Function(torch.autograd.Function):
         generate_vmap_rule = True
@@ -162,8 +172,7 @@ def _function(name: str) -> Any:
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-            grad_x, *rest = gradients(ctx, *grads)
-            return (grad_x, None, *rest[:-1])
+            return gradients(ctx, *grads)
 
     return Function
 
@@ -176,6 +185,7 @@ class _EagerTree(torch.autograd.Function):
     """
 
     jvp = staticmethod(_no_forward_mode)  # type: ignore[assignment]
+    backward = staticmethod(_with_carrier(_backward("_eager_tree")))  # type: ignore[assignment]
 
     @staticmethod
     def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Any:
@@ -187,10 +197,22 @@ class _EagerTree(torch.autograd.Function):
         ctx.save_for_backward(*tensors, memo)
         return out, share
 
+
+class _EagerLoss(torch.autograd.Function):
+    """The same with a layer's whole loss around it."""
+
+    jvp = staticmethod(_no_forward_mode)  # type: ignore[assignment]
+    backward = staticmethod(_with_carrier(_backward("_eager_loss")))  # type: ignore[assignment]
+
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x, *rest = _eager_gradients(ctx, *grads)
-        return (grad_x, None, *rest[:-1])
+    def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Tensor:
+        *tensors, weight, values, sharpness, balance, keep = arguments
+        ctx.switches = (values, sharpness)
+        ctx.x_columns = 0 if carrier is None else carrier.shape[1]
+        keep = keep and any(ctx.needs_input_grad)
+        loss, *kept = native._eager_loss.default(*tensors, weight, *ctx.switches, balance, keep)
+        ctx.save_for_backward(*tensors, *kept)
+        return loss
 
 
 def _batching(name: str, folds: bool) -> Callable[..., Any]:
@@ -213,13 +235,18 @@ def _batching(name: str, folds: bool) -> Callable[..., Any]:
     return rule
 
 
-def _register(name: str, outputs: int) -> None:
-    forward, backward = f"treeattn::{name}", f"treeattn::{name}_backward"
+def _register_backward(name: str, outputs: int) -> None:
+    backward = f"treeattn::{name}_backward"
     torch.library.register_fake(backward, lambda *a: _gradients_fake(*a[outputs:]))
-    torch.library.register_autograd(forward, _backward(name), setup_context=_save)
-    torch.library.register_autograd(backward, _no_second_gradient)
-    torch.library.register_vmap(forward, _batching(name, folds=outputs == 1))
     torch.library.register_vmap(backward, _batching(f"{name}_backward", folds=False))
+
+
+def _register(name: str, outputs: int) -> None:
+    forward = f"treeattn::{name}"
+    _register_backward(name, outputs)
+    torch.library.register_autograd(forward, _backward(name), setup_context=_save)
+    torch.library.register_autograd(f"{forward}_backward", _no_second_gradient)
+    torch.library.register_vmap(forward, _batching(name, folds=outputs == 1))
     for device in ("cpu", "cuda"):
         torch.library.register_autocast(forward, device, torch.float32)
 
@@ -229,18 +256,12 @@ _register("attention", outputs=1)
 _register("traverse", outputs=1)
 torch.library.register_vmap("treeattn::predict", _batching("predict", folds=True))
 
-torch.library.register_vmap(
-    "treeattn::_eager_tree_backward", _batching("_eager_tree_backward", folds=False)
-)
-torch.library.register_fake("treeattn::_eager_tree_backward", lambda *a: _gradients_fake(*a[2:]))
-torch.library.register_fake(
-    "treeattn::_eager_tree", lambda x, *a: (*_tree_fake(x, *a[:8]), x.new_empty(0).byte())
-)
-_eager_gradients = _backward("_eager_tree")
+_register_backward("_eager_tree", outputs=2)
+_register_backward("_eager_loss", outputs=1)
 
 # The compiler refuses a Function that has a jvp, even one that only explains its absence.
 TRACEABLE = {name: _function(name) for name in ("tree", "attention", "traverse")}
-FUNCTIONS: dict[str, Any] = {"eager_tree": _EagerTree} | {
+FUNCTIONS: dict[str, Any] = {"eager_tree": _EagerTree, "eager_loss": _EagerLoss} | {
     name: type(name.title(), (function,), {"jvp": staticmethod(_no_forward_mode)})
     for name, function in TRACEABLE.items()
 }
