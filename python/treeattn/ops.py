@@ -185,7 +185,7 @@ class _EagerTree(torch.autograd.Function):
     """
 
     jvp = staticmethod(_no_forward_mode)  # type: ignore[assignment]
-    backward = staticmethod(_with_carrier(_backward("_eager_tree")))  # type: ignore[assignment]
+    backward = staticmethod(_with_carrier(_backward("_eager_tree")))
 
     @staticmethod
     def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Any:
@@ -202,7 +202,7 @@ class _EagerLoss(torch.autograd.Function):
     """The same with a layer's whole loss around it."""
 
     jvp = staticmethod(_no_forward_mode)  # type: ignore[assignment]
-    backward = staticmethod(_with_carrier(_backward("_eager_loss")))  # type: ignore[assignment]
+    backward = staticmethod(_with_carrier(_backward("_eager_loss")))
 
     @staticmethod
     def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Tensor:
