@@ -10,6 +10,9 @@
 namespace treeattn::cpu {
 namespace {
 
+// Wide inputs go in pieces of this many, which stay in the second-level cache.
+constexpr int64_t kInputs = 288;
+
 // A row's probabilities for the band of inputs that starts at vector `v`. The lanes past the row's
 // inputs mean nothing.
 TREEATTN_INLINE Belief<Band> beliefs_at(const Problem<Real>& p, int64_t row, int64_t v) {
@@ -42,13 +45,16 @@ class BeliefGradient final : public InputGradient {
   }
 
   void add(const Tile& tile, const Plane& grad_y) override {
-    constexpr int64_t kRows = 48, kPiece = 32;  // rows and slot vectors that share the cache
-    for (int64_t r = 0; r < tile.rows; r += kRows) {
-      for (int64_t v = 0; v < slot_vectors_; v += kPiece) {
-        gemm<true>(std::min(kRows, tile.rows - r), vectors_, {reals(grad_y[v] + r), kLanes, 1},
-                   {natural_[v * kLanes], natural_.stride(), 1},
-                   {sums_[tile.first_row + r - rows_.begin], sums_.stride(), 1},
-                   {kLanes, std::min(kPiece, slot_vectors_ - v), grad_y.stride() * kLanes});
+    constexpr int64_t kRows = 48, kSlots = 32;  // rows and slot vectors that share the cache
+    for (int64_t i = 0; i < vectors_; i += kInputs / kLanes) {
+      for (int64_t v = 0; v < slot_vectors_; v += kSlots) {
+        for (int64_t r = 0; r < tile.rows; r += kRows) {
+          gemm<true>(std::min(kRows, tile.rows - r), std::min(kInputs / kLanes, vectors_ - i),
+                     {reals(grad_y[v] + r), kLanes, 1},
+                     {natural_[v * kLanes] + i, natural_.stride(), 1},
+                     {sums_[tile.first_row + r - rows_.begin] + i, sums_.stride(), 1},
+                     {kLanes, std::min(kSlots, slot_vectors_ - v), grad_y.stride() * kLanes});
+        }
       }
     }
   }
@@ -107,12 +113,15 @@ class BeliefInputs final : public Inputs {
 
   void select_backward(int half, const Group& group, const Tile& tile, const Plane& grad_y,
                        const Plane& grad_selection) const override {
-    constexpr int64_t kPiece = 128;  // rows, of which the cache holds a line each
-    for (int64_t r = 0; r < tile.rows; r += kPiece) {
-      gemm<true>(
-          p_.inputs, group.slot_vectors, {rows(half, tile) + r * row_stride(), 1, row_stride()},
-          {grad_y[0] + r, 1, grad_y.stride()}, {grad_selection[0], 1, grad_selection.stride()},
-          {std::min(kPiece, tile.rows - r)});
+    constexpr int64_t kRows = 128;  // of which the first-level cache holds a line each
+    for (int64_t i = 0; i < p_.inputs; i += kInputs) {
+      for (int64_t r = 0; r < tile.rows; r += kRows) {
+        gemm<true>(std::min(kInputs, p_.inputs - i), group.slot_vectors,
+                   {rows(half, tile) + r * row_stride() + i, 1, row_stride()},
+                   {grad_y[0] + r, 1, grad_y.stride()},
+                   {grad_selection[0] + i, 1, grad_selection.stride()},
+                   {std::min(kRows, tile.rows - r)});
+      }
     }
   }
 
