@@ -64,10 +64,11 @@ class Tally {
   Tally(const Truths& truths, int64_t inputs, int64_t slots)
       : truths_(truths),
         inputs_(inputs),
-        width_(truths.width()),
+        bins_(truths.bins()),
         groups_(2 * slots + 2),
-        sums_(groups_.size() * width_),
-        inside_(2 * width_) {}
+        sums_(groups_.size() * bins_),
+        merged_(2 * bins_),
+        inside_(inputs) {}
 
   void clear() {
     std::fill(sums_.begin(), sums_.end(), 0);
@@ -85,19 +86,20 @@ class Tally {
 
   // The best setting of slot k, and about what it gains.
   std::pair<Slot, double> best(const Chain& chain, int k) {
-    std::fill(inside_.begin(), inside_.end(), 0);
+    std::fill(merged_.begin(), merged_.end(), 0);
     double total[2] = {}, now = 0;
     for (int index = 2 * k; index < 2 * chain.slots() + 2; ++index) {
       flush(index);
       const bool right = chain.right_at(index / 2), rest = index / 2 == k ? index % 2 : right;
       total[rest] += groups_[index].total, now += right * groups_[index].total;
-      for (int64_t i = 0; i < width_; i += kLanes)
-        add_to(&inside_[rest * width_ + i], load(&sums_[index * width_ + i]));
+      for (int64_t i = 0; i < bins_; i += kLanes)
+        add_to(&merged_[rest * bins_ + i], load(&sums_[index * bins_ + i]));
     }
     Slot best{};
     double least = kInfinity;
     for (const bool boundary : {true, false}) {
-      const float* inside = &inside_[boundary * width_];
+      float* inside = inside_.data();
+      truths_.to_inputs(&merged_[boundary * bins_], inside);
       const auto [low, high] = std::minmax_element(inside, inside + inputs_);
       for (const bool negate : {false, true}) {
         const double sum = (negate ? total[boundary] - *high : *low) + !boundary * total[true];
@@ -120,15 +122,16 @@ class Tally {
   void flush(int index) {
     Group& group = groups_[index];
     if (group.count == 0) return;
-    truths_.add(group.rows, group.extras, group.count, &sums_[index * width_]);
+    truths_.add(group.rows, group.extras, group.count, &sums_[index * bins_]);
     for (int i = 0; i < group.count; ++i) group.total += group.extras[i];
     group.count = 0;
   }
 
   const Truths& truths_;
-  const int64_t inputs_, width_;
+  const int64_t inputs_, bins_;
   std::vector<Group> groups_;
-  std::vector<float> sums_, inside_;  // [groups, width], [2, width]
+  std::vector<float> sums_, merged_;  // [groups, bins], [2, bins]
+  std::vector<float> inside_;         // [X]
 };
 
 }  // namespace

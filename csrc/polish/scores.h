@@ -13,7 +13,7 @@ namespace {
 
 using namespace cpu;
 
-struct Visit {
+struct alignas(16) Visit {
   int32_t row, leaf;
   float cost;  // the row's weighted loss there, but for a constant of the row
 };

@@ -134,11 +134,10 @@ class Sweep {
     const auto right = [&](int64_t i) { return !all_left & chain.right(deciders_[i]); };
     int64_t count = visits.count;
     for (int64_t i = 0; i < visits.count; ++i) count -= right(i);
-    const Visit* const sources[2] = {visits.at, others_.data()};
     for (int64_t i = 0, rights = 0; i < visits.count; ++i) {
       const int64_t side = right(i), lefts = i - rights;
-      const bool crosses = side != (visits.at[i].leaf >> (height - 1) & 1);
-      visits.spare[lefts + (-side & (count + rights - lefts))] = sources[crosses][i];
+      if (side != (visits.at[i].leaf >> (height - 1) & 1)) visits.at[i] = others_[i];
+      visits.spare[lefts + (-side & (count + rights - lefts))] = visits.at[i];
       rights += side;
     }
     return count;

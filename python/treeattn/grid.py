@@ -48,7 +48,7 @@ class LeafGrid(nn.Module):
             values = scores(leaves, self.classes)
             centre = values.mean(1, keepdim=True)
             step = best_step((values - centre).flatten(1), self.bits)
-            unit = step.max() / MOST_SCALE + 1e-20
+            unit = (step.max() / MOST_SCALE).clamp_min(max(torch.finfo(step.dtype).tiny, 1e-20))
             self.step.copy_(((step / unit).round().clamp_min(1) * unit).view(-1, 1, 1))
             torch.add(centre, self.step, alpha=0.5, out=self.origin)
 

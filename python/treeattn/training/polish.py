@@ -34,6 +34,7 @@ def polish(
     """
     leaves = trees.leaves
     binary = trees.task == Task.CLASSES and len(leaves.unit) == 1
+    _check(trees, evidence)
     _polish.sweep(
         evidence.codes,
         evidence.ranges,
@@ -52,3 +53,19 @@ def polish(
         rent,
         seed,
     )
+
+
+def _check(trees: HardTrees, evidence: Evidence) -> None:
+    """The native code takes shapes and indices on trust."""
+    (rows, columns), outputs = evidence.codes.shape, len(trees.leaves.unit)
+    classes = trees.task == Task.CLASSES
+    if evidence.weight.size != rows or evidence.target.size != rows * (1 if classes else outputs):
+        raise ValueError(f"the targets and weights do not suit {rows} rows of {outputs} outputs")
+    limits = {
+        "slot's input": (trees.inputs, len(evidence.ranges)),
+        "range's column": (evidence.ranges[:, 0], columns),
+        "class": (evidence.target if classes else np.zeros(0), max(outputs, 2)),
+    }
+    for name, (indices, limit) in limits.items():
+        if not ((indices >= 0) & (indices < limit)).all():
+            raise ValueError(f"a {name} is not from 0 to {limit - 1}")
