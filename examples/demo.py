@@ -29,7 +29,7 @@ def learn_truth_table() -> bool:
     x = (torch.arange(16).unsqueeze(1) >> torch.arange(4) & 1).bool()
     y = torch.rand(16, 4) < 0.5
     layer = treeattn.TreeAttention(4, 4, depth=6)
-    treeattn.fit(layer, x, y, steps=600, progress=False)
+    treeattn.fit(layer, x, y, steps=600, polish=False, progress=False)
     right = (layer.harden().predict(x.numpy()) == y.numpy()).all(1)
     print(f"A random table from 4 bits to 4 bits: {right.sum()} of 16 rows right once hardened")
     return bool(right.all())

@@ -73,7 +73,8 @@ def main(folder):
         history = treeattn.fit(module, *source, valid=valid, steps=120, progress=False)
         model = treeattn.harden(module)
         accuracy = float((model.predict(x.numpy()) == y.numpy()).mean())
-        results[name] = (model.to_bytes(), history.loss, max(history.valid_scores), accuracy)
+        score = history.polished_score or max(history.valid_scores)
+        results[name] = (model.to_bytes(), history.loss, score, accuracy)
     results["resumed"] = resumed(rank, folder / "run.pt")
     for case in ((1, False), (1, True), (0.6, True)):
         results[case] = gradients(x[rank::2], y[rank::2], *case, rank, DistributedDataParallel)

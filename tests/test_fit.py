@@ -71,7 +71,8 @@ def test_each_source_teaches_the_hard_model(source, device):
     history = fit(module, *data, valid=valid if valid[1:] else valid[0], steps=200, device=device)
     assert len(history.loss) == 200
     assert history.valid_steps == list(range(20, 201, 20))
-    assert max(history.valid_scores) == pytest.approx(accuracy(module, *quadrants(200, 1)))
+    score = history.polished_score or max(history.valid_scores)
+    assert score == pytest.approx(accuracy(module, *quadrants(200, 1)))
     assert max(history.valid_scores) > 0.93
     assert not module.training
 
@@ -112,7 +113,8 @@ def test_targets_of_any_size_are_fitted(centre, scale):
     errors = (harden(module).predict(x.numpy()) - y.numpy()) / scale
     r2 = 1 - np.mean(errors**2) / classes.double().var(correction=0).item()
     assert r2 > 0.9
-    assert (history.metric, max(history.valid_scores)) == ("R2", pytest.approx(r2, abs=1e-4))
+    score = history.polished_score or max(history.valid_scores)
+    assert (history.metric, score) == ("R2", pytest.approx(r2, abs=1e-4))
     assert (module(x)[:, 0] - y).abs().median() <= max(0.2 * scale, 1e-7 * centre)
 
 

@@ -142,7 +142,7 @@ class TreeAttention(nn.Module):
         """
         functional.check_input(x, self.in_features, self.leaves.device)
         leading = functional.leading_shape(x)
-        target = self._checked_target(leading, target)
+        target = self.checked_target(leading, target)
         if weight is not None and weight.shape != leading:
             raise ValueError(
                 f"weight must have the shape {list(leading)}, but has {list(weight.shape)}"
@@ -194,6 +194,7 @@ class TreeAttention(nn.Module):
         return (
             f"{self.in_features}, {self.out_features}, depth={self.depth}, trees={self.trees}, "
             f"slots={self.slots}, select={self.select_kind!r}, leaves={self.leaf_kind!r}"
+            + ("" if self.grid is None else f", leaf_bits={self.grid.bits}")
         )
 
     def _leaves(self) -> Tensor:
@@ -211,7 +212,8 @@ class TreeAttention(nn.Module):
         nodes = (self.selection(), self.negate, self.boundary)
         return partial(functional.forest, x, *nodes, coarse=coarse)
 
-    def _checked_target(self, leading: torch.Size, target: Tensor) -> Tensor:
+    def checked_target(self, leading: torch.Size, target: Tensor) -> Tensor:
+        """The target as the leaves see it: values are in the layer's units."""
         if self.leaf_kind == "classes":
             if target.shape != leading or target.is_floating_point():
                 raise ValueError(

@@ -2,10 +2,10 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from treeattn.folding import fold, quartiles
 from treeattn.functional import Input
 from treeattn.hard_trees import above, to_numpy
 from treeattn.layer import TreeAttention
-from treeattn.model import Model
+from treeattn.model import Conditions, Model, Projection, project
 from treeattn.thresholds import FOLLOW_UNTIL, Thresholds
 
 
@@ -66,15 +66,37 @@ def harden(module: nn.Module, sample: Any = None) -> Model:
     The Linear becomes an integer projection, whose inputs are clamped to the ranges that `fit` or
     `anneal` saw in training, or to those of the rows of `sample`.
     """
-    match _chain(module):
+    return _model(*_split(_chain(module), sample))
+
+
+class _Front(NamedTuple):
+    """The hardened Thresholds, with any Linear: condition i is input i of the tree layer."""
+
+    n_columns: int
+    conditions: Conditions
+    projection: Projection | None = None
+
+    def bits(self, x: Tensor) -> Tensor:
+        rows = x.float().reshape(-1, self.n_columns).cpu().numpy()
+        features = np.hstack([rows, project(self.projection, rows)])
+        bits = features[:, self.conditions.feature] > self.conditions.value
+        return torch.from_numpy(bits).reshape(*x.shape[:-1], -1)
+
+
+def _model(front: _Front | None, tree: TreeAttention) -> Model:
+    return tree.harden() if front is None else Model(tree.hard_forest(*front))
+
+
+def _split(chain: list[nn.Module], sample: Any = None) -> tuple[_Front | None, TreeAttention]:
+    match chain:
         case [TreeAttention() as tree]:
-            return tree.harden()
+            return None, tree
         case [Thresholds() as thresholds, TreeAttention() as tree]:
             cuts = _rounded_down(_cuts(thresholds, tree))
             conditions = above(np.arange(len(cuts)).repeat(thresholds.count), cuts.ravel())
-            return Model(tree.hard_forest(len(cuts), conditions))
+            return _Front(len(cuts), conditions), tree
         case [linear, Thresholds() as thresholds, TreeAttention() as tree] if _is_linear(linear):
-            return _projected(linear, thresholds, tree, sample)
+            return _projected(linear, thresholds, tree, sample), tree
         case parts:
             names = ", ".join(type(part).__name__ for part in parts)
             raise ValueError(
@@ -96,7 +118,7 @@ def harden_network(module: nn.Module) -> nn.Module:
         for end, tree in enumerate(chain):
             if isinstance(tree, TreeAttention) and id(tree) not in stand_ins:
                 front = _front(chain[:end], uses) if uses[id(tree)] == 1 else []
-                stand_ins[id(tree)] = HardLayer(harden(nn.Sequential(*front, tree)), tree)
+                stand_ins[id(tree)] = HardLayer(*_split([*front, tree]))
                 stand_ins |= {id(part): nn.Identity() for part in front}
     return copy.deepcopy(module, stand_ins).eval()
 
@@ -104,10 +126,10 @@ def harden_network(module: nn.Module) -> nn.Module:
 class HardLayer(nn.Module):
     """Gives the hardened `model`'s scores in the form of the layer's: see `TreeAttention`."""
 
-    def __init__(self, model: Model, layer: TreeAttention) -> None:
+    def __init__(self, front: _Front | None, layer: TreeAttention) -> None:
         super().__init__()
-        self.model, self.leaf_kind = model, layer.leaf_kind
-        self.scores = model.to_torch().to(layer.leaves.device)
+        self.front, self.model, self.leaf_kind = front, _model(front, layer), layer.leaf_kind
+        self.scores = self.model.to_torch().to(layer.leaves.device)
         self.register_buffer("like", layer.leaves.detach().new_empty(0), persistent=False)
 
     def forward(self, x: Input) -> Tensor:
@@ -118,6 +140,30 @@ class HardLayer(nn.Module):
             return logic.belief(scores)
         two_classes = self.scores.out_features == 1
         return logic.belief(scores.squeeze(-1)) if two_classes else scores.log_softmax(-1)
+
+    def bits(self, x: Input) -> Tensor:
+        """What the trees read of `x`: bool `[..., in_features]`."""
+        if isinstance(x, Codes):
+            return x.bits()
+        if self.front is not None:
+            return self.front.bits(x)
+        return x if x.dtype == torch.bool else x[..., 1] > x[..., 0]
+
+
+def hard_inputs(network: nn.Module, layer: TreeAttention) -> Callable[[Any], Tensor]:
+    """From an input of the hardened network to the bits that `layer`, run once, then reads."""
+    hard, seen = harden_network(network), []
+    name = next(name for name, part in network.named_modules() if part is layer)
+    stand_in: Any = hard.get_submodule(name)
+    stand_in.register_forward_pre_hook(
+        lambda _, inputs, named: seen.append(stand_in.bits(*inputs, **named)), with_kwargs=True
+    )
+
+    def read(x: Any) -> Tensor:
+        hard(x)
+        return seen.pop()
+
+    return read
 
 
 @contextmanager
@@ -184,7 +230,7 @@ def _finite(tensor: Tensor, name: str) -> NDArray[np.float64]:
 
 def _projected(
     linear: nn.Linear, thresholds: Thresholds, tree: TreeAttention, sample: Any
-) -> Model:
+) -> _Front:
     width, cuts = linear.in_features, _cuts(thresholds, tree)
     if linear.out_features != len(cuts):
         raise ValueError(
@@ -195,7 +241,7 @@ def _projected(
     weight, spread = _finite(linear.weight, "Linear's weights"), to_numpy(thresholds.spread)[:, 0]
     projection, whole = fold(weight, cuts, spread, _ranges(linear, thresholds, sample))
     conditions = above(width + np.arange(len(cuts)).repeat(thresholds.count), whole.ravel())
-    return Model(tree.hard_forest(width, conditions, projection))
+    return _Front(width, conditions, projection)
 
 
 def _ranges(linear: nn.Linear, thresholds: Thresholds, sample: Any) -> NDArray[np.float64]:

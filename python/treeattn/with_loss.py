@@ -36,7 +36,9 @@ class WithLoss(nn.Module):
         if self.loss is not None:
             return weighted_mean(self.loss(self.network(x), target), weight)
         head = self.head(x)
-        vars(head)["forward"] = lambda x: head.loss(x, target, _for_each_target(weight, x))
+        vars(head)["forward"] = lambda x: head.loss(
+            x, target, None if weight is None else for_each_target(weight, x)
+        )
         try:
             return self.network(x)
         finally:
@@ -54,10 +56,8 @@ def weighted_mean(losses: Tensor, weight: Tensor | None) -> Tensor:
     return (losses.reshape(*weight.shape, -1).mean(-1) * weight).mean()
 
 
-def _for_each_target(weight: Tensor | None, x: Input) -> Tensor | None:
+def for_each_target(weight: Tensor, x: Input) -> Tensor:
     """A row may be a sequence, whose steps all take its weight."""
-    if weight is None:
-        return None
     leading = leading_shape(x)
     return weight.reshape(*weight.shape, *[1] * (len(leading) - weight.dim())).expand(leading)
 

@@ -1,5 +1,6 @@
 """Checked batches on the device, from tensors or from a DataLoader."""
 
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -66,6 +67,10 @@ class Feed(ABC):
         """Every row."""
 
     @abstractmethod
+    def some(self, rows: int) -> Iterator[Batch]:
+        """This process's share of about so many rows, none of them twice."""
+
+    @abstractmethod
     def identity(self) -> int | None:
         """A number that tells other data from this."""
 
@@ -92,8 +97,7 @@ class Rows(Feed):
         self._data, self.targets = data.to(self.device), data.y
         self.per_pass = -(-self._rows // (batch_size * self.team.size))
         self.rows_per_batch = self._rows / self.per_pass
-        order = torch.randperm(self._rows, generator=torch.Generator().manual_seed(self.seed))
-        self.sample = self._take(order[: _sample_rows(data)].to(self.device))
+        self.sample = self._take(self._drawn(_sample_rows(data)))
 
     def expect(self, head: TreeAttention) -> None:
         _check_targets(self._data.y, head)
@@ -106,8 +110,11 @@ class Rows(Feed):
             yield self._take(rows if size == 1 else rows[rank % len(rows) :: size])
 
     def once(self) -> Iterator[Batch]:
-        rows = torch.arange(self._rows, device=self.device)
-        return map(self._take, rows.split(max(self._batch_size, len(self.sample.y))))
+        return self._in_batches(torch.arange(self._rows, device=self.device))
+
+    def some(self, rows: int) -> Iterator[Batch]:
+        share = self._drawn(rows)[self.team.rank :: self.team.size]
+        return self._in_batches(share) if len(share) else iter(())
 
     def identity(self) -> int:
         checksum = 0
@@ -117,6 +124,13 @@ class Rows(Feed):
                     content = tensor.cpu().contiguous().view(torch.uint8)
                     checksum = zlib.crc32(content.numpy().data, checksum)
         return checksum
+
+    def _drawn(self, rows: int) -> Tensor:
+        order = torch.randperm(self._rows, generator=torch.Generator().manual_seed(self.seed))
+        return order[:rows].to(self.device)
+
+    def _in_batches(self, rows: Tensor) -> Iterator[Batch]:
+        return map(self._take, rows.split(max(self._batch_size, len(self.sample.y))))
 
     def _take(self, rows: Tensor) -> Batch:
         return self._cast(self._data.map(lambda tensor: tensor.index_select(0, rows)))
@@ -157,6 +171,9 @@ class Stream(Feed):
 
     def once(self) -> Iterator[Batch]:
         return map(self._prepare, self._read(0))
+
+    def some(self, rows: int) -> Iterator[Batch]:
+        return islice(self.once(), math.ceil(rows / self.rows_per_batch))
 
     def identity(self) -> int | None:
         return self.per_pass

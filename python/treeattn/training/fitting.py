@@ -18,6 +18,7 @@ from treeattn.layer import TreeAttention
 from treeattn.networks import anneal, calibrate
 from treeattn.training import checkpoint as checkpoints
 from treeattn.training.feeds import Batch, Feed, feed
+from treeattn.training.finishing import can_polish, polish_head
 from treeattn.training.history import History
 from treeattn.training.loop import progress_bar, train
 from treeattn.training.recipe import Recipe
@@ -39,6 +40,7 @@ def fit(
     loss: Loss | None = None,
     steps: int | None = None,
     batch_size: int = 256,
+    polish: bool = True,
     every: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     device: torch.device | str | None = None,
@@ -58,6 +60,9 @@ def fit(
             each row's loss.
         steps: by default from 400 to 20,000, growing with the rows, and at least two passes.
         batch_size: the most rows of a tensor that one process takes in a step.
+        polish: whether to end with exact steps on the last layer's hard trees, which change what
+            lowers the training loss and prune what does not. With `valid` they are undone if the
+            score falls. With `loss`, or a frozen last layer, there are none.
         every: the steps between validations and checkpoints; by default a tenth of the run.
         checkpoint: a file for the run's state. If it exists, the run goes on from it.
         device: where to move the module and the batches; by default where the module is.
@@ -78,7 +83,7 @@ def fit(
         run = Run(module.to(device).train(), loss, data, held_out, steps, every)
         if checkpoint is not None:
             run.resume(Path(checkpoint))
-        run.finish(progress)
+        run.finish(progress, polish)
     module.eval()
     return run.history
 
@@ -120,7 +125,7 @@ class Run:
         self.recipe.optimizer.load_state_dict(saved["optimizer"])
         self.history, self.best = History(**saved["history"]), saved["best"]
 
-    def finish(self, progress: bool) -> None:
+    def finish(self, progress: bool, polish: bool) -> None:
         start = len(self.history.loss)
         seeds = count(self.noise_seed + start + 1)
 
@@ -144,6 +149,23 @@ class Run:
             )
         if self.best is not None:
             self.module.load_state_dict(self.best)
+        if polish and isinstance(self.judge, TreeAttention) and can_polish(self.judge):
+            self._polish(self.judge)
+
+    def _polish(self, head: TreeAttention) -> None:
+        """No checkpoint holds the result: a resumed run polishes again, to the same end."""
+        unpolished = copy.deepcopy(head.state_dict())
+        polish_head(self.module, head, self.data, math.ceil(self.steps * self.data.rows_per_batch))
+        if self.valid is None:
+            return
+        score = self._score(self.valid)
+        if self.history.unbeaten(score):
+            self.history.polished_score = score
+        else:
+            head.load_state_dict(unpolished)
+
+    def _score(self, rows: Feed) -> float:
+        return hard_score(self.module, self.judge, map(self._for_loss, rows.once()), self.team)
 
     def _checked_head(self) -> TreeAttention:
         head = self.objective.head(self.data.sample.map(lambda tensor: tensor[:2]).x)
@@ -172,11 +194,8 @@ class Run:
         return batch._replace(y=batch.y.to(self.data.dtype))
 
     def _pause(self, done: int) -> None:
-        if self.valid is not None:
-            batches = map(self._for_loss, self.valid.once())
-            score = hard_score(self.module, self.judge, batches, self.team)
-            if self.history.validated(done, score):
-                self.best = copy.deepcopy(self.module.state_dict())
+        if self.valid is not None and self.history.validated(done, self._score(self.valid)):
+            self.best = copy.deepcopy(self.module.state_dict())
         self._save()
 
     def _save(self) -> None:

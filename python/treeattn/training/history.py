@@ -15,12 +15,16 @@ class History:
     valid_scores: list[float] = field(default_factory=list)  # the hard model's, at `valid_steps`
     metric: str = "accuracy"  # or "R2", or "loss", where lower is better
     best_step: int | None = None  # the last of `valid_steps` with the best score
+    polished_score: float | None = None  # of that state once polished, if that is no worse
+
+    def unbeaten(self, score: float) -> bool:
+        sign = -1 if self.metric == "loss" else 1
+        beaten = any(sign * other > sign * score for other in self.valid_scores)
+        return not (beaten or math.isnan(score))
 
     def validated(self, step: int, score: float) -> bool:
         """Records a score, and says whether it is as good as any before it."""
-        sign = -1 if self.metric == "loss" else 1
-        beaten = any(sign * other > sign * score for other in self.valid_scores)
-        best = not (beaten or math.isnan(score))
+        best = self.unbeaten(score)
         self.valid_steps.append(step)
         self.valid_scores.append(score)
         if best:

@@ -42,6 +42,14 @@ class Team:
             dist.broadcast_object_list(values, 0, device=self.device)
         return values[0]
 
+    def gathered(self, value: T) -> list[T]:
+        """Every process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                dist.all_gather_object(values, value)
+        return values
+
     @torch.no_grad()
     def follow(self, tensors: Iterable[Tensor]) -> None:
         """Overwrites the tensors with the leader's."""
