@@ -40,13 +40,13 @@ def ladder(table: Table) -> list[Boosted]:
     for categories in (False, True) if table.categorical else (False,):
         for leaves, rate in settings:
             name = f"lightgbm-{leaves}-{rate}{'-categories' * categories}"
-            models.append(
-                table.cached(name, partial(_train, table, name, leaves, rate, categories))
-            )
+            models.append(table.cached(name, partial(train, table, name, leaves, rate, categories)))
     return models
 
 
-def _train(table: Table, name: str, leaves: int, rate: float, categories: bool) -> Boosted:
+def train(
+    table: Table, name: str, leaves: int, rate: float, categories: bool, rounds: int | None = None
+) -> Boosted:
     many, wide = table.n_classes > 2, table.x_train.shape[1] > 100
     parameters = {
         "objective": "l2" if table.regression else "multiclass" if many else "binary",
@@ -58,7 +58,7 @@ def _train(table: Table, name: str, leaves: int, rate: float, categories: bool) 
         "metric": "None",
         "verbose": -1,
     } | ({"max_bin": 15, "feature_fraction": 0.3} if wide else {})
-    train = lightgbm.Dataset(
+    rows = lightgbm.Dataset(
         table.x_train, table.y_train, categorical_feature=table.categorical if categories else []
     )
     curve = []
@@ -69,9 +69,9 @@ def _train(table: Table, name: str, leaves: int, rate: float, categories: bool) 
 
     booster = lightgbm.train(
         parameters,
-        train,
-        100 if wide else 150 if many else 600,
-        valid_sets=[train.create_valid(table.x_test, table.y_test)],
+        rows,
+        rounds or (100 if wide else 150 if many else 600),
+        valid_sets=[rows.create_valid(table.x_test, table.y_test)],
         feval=measure,
     )
     trees = [_counts(tree) for tree in booster.model_to_string().split("\nTree=")[1:]]

@@ -16,7 +16,7 @@ import treeattn
 from treeattn.model import Model, to_rows, write_atomically
 
 TABLES = ("letter", "magic", "adult", "mnist", "california")
-REGRESSIONS = ("california",)
+REGRESSIONS = ("california", "abalone")
 TOLERANCE = 0.3  # points of accuracy, or hundredths of R2
 
 

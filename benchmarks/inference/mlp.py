@@ -34,12 +34,12 @@ def inputs(table: Table, rows: np.ndarray) -> np.ndarray:
 
 def smallest(case: Case) -> Network:
     """The narrowest network of equal accuracy, or else the best."""
-    networks = [case.table.cached(f"mlp-{n}", partial(_train, case.table, n)) for n in HIDDEN]
+    networks = [case.table.cached(f"mlp-{n}", partial(train, case.table, n)) for n in HIDDEN]
     [(_, at)] = case.needed([[network.points for network in networks]])
     return networks[at]
 
 
-def _train(table: Table, hidden: int) -> Network:
+def train(table: Table, hidden: int, steps: int = STEPS) -> Network:
     torch.manual_seed(0)
     x, y = torch.tensor(inputs(table, table.x_train)), torch.tensor(table.y_train)
     pixels = x.shape[1] > 500
@@ -52,8 +52,8 @@ def _train(table: Table, hidden: int) -> Network:
     )
     parameters = [*first.parameters(), *second.parameters()]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.03, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005 if pixels else 0.04, STEPS)
-    for batch in torch.randint(len(x), (STEPS, 128 if pixels else 256)):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005 if pixels else 0.04, steps)
+    for batch in torch.randint(len(x), (steps, 128 if pixels else 256)):
         output = second(first(x[batch]).relu())
         if table.regression:
             loss = torch.nn.functional.mse_loss(
