@@ -19,8 +19,10 @@ add_library(treeattn_engine STATIC EXCLUDE_FROM_ALL
   ${csrc}/engine/engine.cpp
   ${csrc}/engine/plan.cpp
   ${csrc}/engine/plan_conditions.cpp
+  ${csrc}/engine/plan_projection.cpp
   ${csrc}/engine/plan_sums.cpp
   ${csrc}/engine/plan_trees.cpp
+  ${csrc}/engine/row_reader.cpp
   ${csrc}/engine/tables.cpp
   ${csrc}/engine/walker.cpp)
 add_library(treeattn::engine ALIAS treeattn_engine)

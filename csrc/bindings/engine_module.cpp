@@ -158,23 +158,46 @@ py::dict forest_fields(const Engine& engine) {
                   "projection"_a = projection_fields(forest.projection));
 }
 
-using Method = void (Engine::*)(const float*, size_t, int32_t*, int) const;
+template <typename T>
+bool holds_aligned(const py::array& array) {
+  const auto fits = [](auto bytes) { return bytes % py::ssize_t{sizeof(T)} == 0; };
+  return array.dtype().is(py::dtype::of<T>()) && fits(array.strides(0)) && fits(array.strides(1)) &&
+         fits(reinterpret_cast<intptr_t>(array.data()));
+}
+
+// A view of the array if it holds one of the types. Otherwise the array is converted first.
+template <typename T, typename... Others>
+Rows view_of(py::array& array) {
+  if (holds_aligned<T>(array)) {
+    const py::ssize_t size = sizeof(T);
+    return {static_cast<const T*>(array.data()), static_cast<size_t>(array.shape(0)),
+            array.strides(0) / size, array.strides(1) / size};
+  }
+  if constexpr (sizeof...(Others) > 0) {
+    return view_of<Others...>(array);
+  } else {
+    const Array<float> floats(array);
+    array = floats;
+    return {floats.data(), static_cast<size_t>(floats.shape(0)), floats.shape(1)};
+  }
+}
 
 // Runs a method without the GIL. The result is [rows, width], or [rows] where width is negative.
-Array<int32_t> run(const Engine& engine, Method method, const Array<float>& rows, py::ssize_t width,
-                   int threads) {
+template <typename Out>
+Array<Out> run(const Engine& engine, void (Engine::*method)(const Rows&, Out*, int) const,
+               py::array array, py::ssize_t width, int threads) {
   const uint32_t n_columns = engine.model().n_columns;
-  if (rows.ndim() != 2 || rows.shape(1) != n_columns) {
+  if (array.ndim() != 2 || array.shape(1) != n_columns) {
     const py::str message("X must have shape [rows, {}], but its shape is {}");
-    throw py::value_error(message.format(n_columns, py::list(rows.attr("shape"))));
+    throw py::value_error(message.format(n_columns, py::list(array.attr("shape"))));
   }
-  const py::ssize_t n_rows = rows.shape(0);
-  Array<int32_t> out = width < 0 ? Array<int32_t>(n_rows) : Array<int32_t>({n_rows, width});
-  const float* in = rows.data();
-  int32_t* result = out.mutable_data();
+  const Rows rows = view_of<float, double, uint8_t, int32_t, int64_t>(array);
+  const py::ssize_t n_rows = array.shape(0);
+  Array<Out> out = width < 0 ? Array<Out>(n_rows) : Array<Out>({n_rows, width});
+  Out* result = out.mutable_data();
   {
     const py::gil_scoped_release unlocked;
-    (engine.*method)(in, n_rows, result, threads);
+    (engine.*method)(rows, result, threads);
   }
   return out;
 }
@@ -198,22 +221,17 @@ PYBIND11_MODULE(_engine, module) {
   py::class_<Engine> engine(module, "Engine");
   engine.def(py::init([](std::string_view bytes) { return Engine(bytes.data(), bytes.size()); }));
   engine.def("forest_fields", &forest_fields);
-  engine.def("scores", [](const Engine& self, const Array<float>& rows, int threads) {
+  engine.def("scores", [](const Engine& self, const py::array& rows, int threads) {
     return run(self, &Engine::scores, rows, self.model().n_outputs, threads);
   });
-  engine.def("classes", [](const Engine& self, const Array<float>& rows, int threads) {
+  engine.def("classes", [](const Engine& self, const py::array& rows, int threads) {
     return run(self, &Engine::classes, rows, -1, threads);
   });
-  engine.def("leaves", [](const Engine& self, const Array<float>& rows, int threads) {
+  engine.def("leaves", [](const Engine& self, const py::array& rows, int threads) {
     return run(self, &Engine::leaves, rows, self.model().n_trees, threads);
   });
-  engine.def("calibration", [](const Engine& self) {
-    std::vector<double> origin, unit;
-    for (uint32_t v = 0; v < self.model().n_outputs; ++v) {
-      origin.push_back(self.model().origin_of(v));
-      unit.push_back(self.model().unit_of(v));
-    }
-    return py::make_tuple(to_array<double>(origin), to_array<double>(unit));
+  engine.def("values", [](const Engine& self, const py::array& rows, int threads) {
+    return run(self, &Engine::values, rows, self.model().n_outputs, threads);
   });
   bind_field(engine, "nbytes", &Model::nbytes);
   bind_field(engine, "task", &Model::task);

@@ -43,12 +43,15 @@ std::shared_ptr<const Engine> engine_for(const Tensor& model) {
   return latest.front();
 }
 
+// float32 and float64 are read where they lie, whatever their strides.
+template <typename T>
 void score_on_cpu(const Engine& engine, const Tensor& rows, const Tensor& scores) {
-  const auto* in = static_cast<const float*>(rows.data_ptr());
+  const auto* in = static_cast<const T*>(rows.data_ptr());
   auto* out = static_cast<int32_t*>(scores.data_ptr());
-  const int64_t n_rows = rows.size(0), columns = rows.size(1), outputs = scores.size(1);
-  torch::stable::parallel_for(0, n_rows, kRowsPerTask, [&](int64_t first, int64_t end) {
-    engine.scores(in + first * columns, end - first, out + first * outputs, 1);
+  const int64_t down = rows.stride(0), across = rows.stride(1), outputs = scores.size(1);
+  torch::stable::parallel_for(0, rows.size(0), kRowsPerTask, [&](int64_t first, int64_t end) {
+    engine.scores({in + first * down, static_cast<size_t>(end - first), down, across},
+                  out + first * outputs, 1);
   });
 }
 
@@ -60,15 +63,24 @@ void score_on_cuda(const Engine& engine, const Tensor& rows, const Tensor& score
   }
 }
 
+Tensor as_float(const Tensor& x) {
+  return x.scalar_type() == ScalarType::Float ? x : torch::stable::to(x, ScalarType::Float);
+}
+
 Tensor predict(Tensor x, Tensor model, int64_t outputs) {
   const std::shared_ptr<const Engine> engine = engine_for(model);
   const Model& layout = engine->model();
   require(x.dim() == 2 && x.size(1) == layout.n_columns, "x must have the shape [B, ",
           layout.n_columns, "], but has ", Shape::of(x));
   require(outputs == layout.n_outputs, "outputs must be ", layout.n_outputs, ", but is ", outputs);
-  const Tensor rows = torch::stable::contiguous(torch::stable::to(x, ScalarType::Float));
-  const Tensor scores = torch::stable::new_empty(rows, {rows.size(0), outputs}, ScalarType::Int);
-  (rows.is_cuda() ? score_on_cuda : score_on_cpu)(*engine, rows, scores);
+  const Tensor scores = torch::stable::new_empty(x, {x.size(0), outputs}, ScalarType::Int);
+  if (x.is_cuda()) {
+    score_on_cuda(*engine, torch::stable::contiguous(as_float(x)), scores);
+  } else if (x.scalar_type() == ScalarType::Double) {
+    score_on_cpu<double>(*engine, x, scores);
+  } else {
+    score_on_cpu<float>(*engine, as_float(x), scores);
+  }
   return scores;
 }
 

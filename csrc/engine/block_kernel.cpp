@@ -3,16 +3,14 @@
 //
 // A vector of a mask covers eight groups of kWidth rows. Bit g of byte j is in group g, and is the
 // row j % 4 * kWords + j / 4 of that group, so that widening bytes to words restores the order.
+#include "engine/block_projection.h"
 #include "engine/program.h"
 #include "engine/vectors.h"
-
-#define TREEATTN_UNROLL _Pragma("GCC unroll 16")
 
 namespace treeattn {
 namespace {
 
 constexpr size_t kParts = kMaskBytes / kWidth;  // vectors in a mask
-constexpr size_t kTileParts = kLanes / kWords;  // vectors in a tile of projections
 
 // Transposes the kCount x kCount bit matrices that the vectors' bytes or nibbles form.
 template <size_t kCount>
@@ -36,125 +34,37 @@ TREEATTN_VECTOR_INLINE Words key_of(Words bits) {
 }
 
 // Writes byte b of a group's four keys to out[b][group].
-template <typename Row, typename Key>
-TREEATTN_VECTOR_INLINE void slice_group(Row row, Key key, size_t first, Bytes (*out)[8],
-                                        size_t group) {
-  Bytes v[16], next[16];
+TREEATTN_VECTOR_INLINE void split_keys(const float* const* rows, size_t column, Bytes (*out)[8],
+                                       size_t group) {
+  Bytes v[16];
   TREEATTN_UNROLL
   for (size_t j = 0; j < 16; ++j) {
-    const auto address = [&](size_t lane) {
-      return row(first + j % 4 * kWords + 4 * lane + j / 4);
-    };
-    v[j] = Bytes(key(load_lanes(address)));
+    const auto row = [&](size_t lane) { return rows[j % 4 * kWords + 4 * lane + j / 4] + column; };
+    v[j] = Bytes(key_of(load_lanes(row)));
   }
-  TREEATTN_UNROLL
-  for (int round = 0; round < 4; ++round) {
-    TREEATTN_UNROLL
-    for (size_t j = 0; j < 8; ++j) {
-      next[2 * j] = zip<0>(v[j], v[j + 8]);
-      next[2 * j + 1] = zip<1>(v[j], v[j + 8]);
-    }
-    TREEATTN_UNROLL
-    for (size_t j = 0; j < 16; ++j) v[j] = next[j];
-  }
+  transpose_lanes(v);
   TREEATTN_UNROLL
   for (size_t j = 0; j < 16; ++j) out[j][group] = v[j];
 }
 
-template <typename Row, typename Key>
-void slice(Row row, Key key, uint32_t needed_bytes, uint8_t* masks) {
-  for (size_t part = 0; part < kParts; ++part) {
-    Bytes bytes[16][8];
-    for (size_t group = 0; group < 8; ++group) {
-      slice_group(row, key, (8 * part + group) * kWidth, bytes, group);
+void slice(const Stage& stage, const Block& block, Lookahead& ahead) {
+  for (size_t part = 0; stage.source != Stage::kNone && part < kParts; ++part) {
+    Bytes keys[16][8];
+    const bool columns = stage.source == Stage::kColumns;
+    for (size_t group = 0; columns && group < 8; ++group) {
+      ahead.fetch(kWidth * kQuad * sizeof(float));
+      split_keys(block.rows + (8 * part + group) * kWidth, stage.first, keys, group);
     }
-    for (uint32_t rest = needed_bytes; rest != 0; rest &= rest - 1) {
+    for (uint32_t rest = stage.needed_bytes; rest != 0; rest &= rest - 1) {
       const size_t byte = __builtin_ctz(rest);
+      const uint8_t* in =
+          columns ? reinterpret_cast<const uint8_t*>(keys[byte])
+                  : block.planes + (stage.first + byte) * kBlockRows + part * 8 * kWidth;
       Words v[8];
-      for (size_t i = 0; i < 8; ++i) v[i] = Words(bytes[byte][i]);
+      for (size_t i = 0; i < 8; ++i) v[i] = load<Words>(in + i * kWidth);
       transpose_bits(v);
-      uint8_t* out = masks + (kFirstSliced + 8 * byte) * kMaskBytes + part * kWidth;
+      uint8_t* out = block.masks + (kFirstSliced + 8 * byte) * kMaskBytes + part * kWidth;
       for (size_t bit = 0; bit < 8; ++bit) store(out + bit * kMaskBytes, v[bit]);
-    }
-  }
-}
-
-void slice(const Stage& stage, const Program& program, const Block& block) {
-  const size_t column = stage.first_column, n_keys = program.projection.n_keys;
-  const float* const* rows = block.rows;
-  const uint32_t* keys = block.keys;
-  if (stage.source == Stage::kColumns) {
-    slice([=](size_t row) { return rows[row] + column; }, [](Words bits) { return key_of(bits); },
-          stage.needed_bytes, block.masks);
-  } else if (stage.source == Stage::kProjected) {
-    slice([=](size_t row) { return keys + row * n_keys + column; }, [](Words key) { return key; },
-          stage.needed_bytes, block.masks);
-  }
-}
-
-// The vector form of `quantize` in model.h. The rounding is checked against x itself, since the
-// product may have underflowed.
-TREEATTN_VECTOR_INLINE Ints quantize(Floats x, const InputTile& tile, size_t lane) {
-  const Ints reach = load<Ints>(tile.reach + lane);
-  const Ints capped = min(Ints(x * load<Floats>(tile.scale + lane)), reach);
-  Ints level = __builtin_convertvector(Floats(min(Words(capped), Words(reach) | 1u << 31)), Ints);
-  level += __builtin_convertvector(level, Floats) * load<Floats>(tile.step + lane) > x;
-  level = clamp(level, load<Ints>(tile.low + lane), load<Ints>(tile.high + lane));
-  return x != x ? load<Ints>(tile.fill + lane) : level - load<Ints>(tile.offset + lane);
-}
-
-void quantize_rows(const ProjectionProgram p, const float* const* rows, int16_t* levels) {
-  for (size_t input = 0; input < p.n_inputs; ++input) {
-    for (size_t lane = 0; lane < kLanes; lane += kWords) {
-      Ints level[kProjectionRows];
-      for (size_t r = 0; r < kProjectionRows; ++r) {
-        const Floats x = load<Floats>(rows[r] + p.inputs[input].first_column + lane);
-        level[r] = quantize(x, p.inputs[input], lane);
-      }
-      for (size_t r = 0; r < kProjectionRows; ++r) {
-        store(levels + (r * p.n_inputs + input) * kLanes + lane,
-              __builtin_convertvector(level[r], NarrowedInts));
-      }
-    }
-  }
-}
-
-TREEATTN_VECTOR_INLINE void project_tile(const ProjectionProgram& p, size_t index,
-                                         const int16_t* levels, uint32_t* keys) {
-  const ProjectionTile& tile = p.tiles[index];
-  const int16_t* weights = p.weights + index * p.n_pairs * 2 * kLanes;
-  Ints sums[kTileParts][kProjectionRows];
-  TREEATTN_UNROLL
-  for (size_t i = 0; i < kTileParts * kProjectionRows; ++i) {
-    sums[i % kTileParts][i / kTileParts] = load<Ints>(tile.bias + i % kTileParts * kWords);
-  }
-  for (size_t pair = 0; pair < p.n_pairs; ++pair, weights += 2 * kLanes) {
-    for (size_t r = 0; r < kProjectionRows; ++r) {
-      const Ints level = Ints{} + load<int32_t>(levels + r * p.n_inputs * kLanes + p.pairs[pair]);
-      for (size_t part = 0; part < kTileParts; ++part) {
-        sums[part][r] += multiply_pairs(level, load<Ints>(weights + 2 * part * kWords));
-      }
-    }
-  }
-  const uint32_t first_bit = tile.first_bit, n_keys = p.n_keys;
-  keys += tile.first_column;
-  for (size_t part = 0; part < kTileParts; ++part) {
-    const size_t lane = part * kWords;
-    const Ints low = load<Ints>(tile.low + lane), high = load<Ints>(tile.high + lane);
-    const Ints shift = load<Ints>(tile.shift + lane);
-    for (size_t r = 0; r < kProjectionRows; ++r) {
-      const Words field = Words(clamp(sums[part][r] >> shift, low, high) - low);
-      uint32_t* at = keys + r * n_keys + lane;
-      store(at, first_bit == 0 ? field : load<Words>(at) | field << first_bit);
-    }
-  }
-}
-
-void project(const ProjectionProgram p, const Block& block) {
-  for (size_t row = 0; p.n_tiles != 0 && row < kBlockRows; row += kProjectionRows) {
-    quantize_rows(p, block.rows + row, block.levels);
-    for (size_t tile = 0; tile < p.n_tiles; ++tile) {
-      project_tile(p, tile, block.levels, block.keys + row * p.n_keys);
     }
   }
 }
@@ -301,14 +211,15 @@ void TREEATTN_KERNEL(const Program& program, const Block& block) {
     for (size_t row = 0; row < kBlockRows; row += kWords) store(scores + row, bias);
   }
   for (size_t at = 0; at < kMaskBytes; at += kWidth) store(block.masks + at, Words{});
-  project(program.projection, block);
+  Lookahead ahead = {block.upcoming, block.upcoming_end};
+  project(program.projection, block, ahead);
 
   const Batch* batches = program.batches;
   const uint32_t* operands = program.operands;
   Lookups lookups = {program.sections, program.runs, program.lookups, program.tables};
   for (size_t s = 0; s < program.n_stages; ++s) {
     const Stage stage = program.stages[s];
-    slice(stage, program, block);
+    slice(stage, block, ahead);
     operands = run_batches(batches, stage.n_batches, operands, block.masks, block.indices,
                            std::make_index_sequence<kGateKinds>());
     batches += stage.n_batches;

@@ -3,57 +3,56 @@
 
 #include <algorithm>
 #include <memory>
-#include <vector>
 
 #include "engine/plan.h"
+#include "engine/row_reader.h"
 
 namespace treeattn {
 
 class BlockRunner {
  public:
-  BlockRunner(const Plan& plan, BlockKernel kernel, size_t n_columns, bool with_classes)
+  BlockRunner(const Plan& plan, BlockKernel kernel, bool with_classes)
       : program_(plan.program()),
         kernel_(kernel),
-        n_columns_(n_columns),
         masks_(plan.n_masks * kMaskBytes),
         indices_(plan.n_indices * kBlockRows),
-        levels_(kProjectionRows * plan.inputs.size() * kLanes),
-        keys_(kBlockRows * plan.n_keys),
+        levels_(plan.quads.size() * 4 * kWidest),
+        planes_(kBlockRows * plan.n_planes),
         scores_(kBlockRows * plan.bias.size()),
         classes_(kBlockRows),
         with_classes_(with_classes) {}
 
-  // Runs `count` rows, from 1 to kBlockRows, of which `remaining` or more may be read.
-  void run(const float* rows, size_t count, size_t remaining) {
+  // Runs `count` rows, from 1 to kBlockRows.
+  void run(RowReader& reader, size_t first, size_t count) {
     const float* pointers[kBlockRows];
-    const size_t overhang = (kLanes + n_columns_ - 1) / std::max<size_t>(n_columns_, 1);
-    const size_t direct = std::min(count, remaining - std::min(remaining, overhang));
-    for (size_t r = 0; r < direct; ++r) pointers[r] = rows + r * n_columns_;
-    if (direct < count) {  // vector loads would run past the caller's last rows
-      tail_.assign(rows + direct * n_columns_, rows + count * n_columns_);
-      tail_.resize(tail_.size() + kLanes);
-    }
-    for (size_t r = direct; r < count; ++r) pointers[r] = &tail_[(r - direct) * n_columns_];
-    std::fill(pointers + count, pointers + kBlockRows, direct > 0 ? rows : tail_.data());
-    kernel_(program_, {pointers, masks_.get(), indices_.get(), levels_.get(), keys_.get(),
-                       scores_.get(), with_classes_ ? classes_.get() : nullptr});
+    reader.read(first, count, kQuad, pointers);
+    std::fill(pointers + count, pointers + kBlockRows, pointers[0]);
+    const auto [upcoming, end] = reader.upcoming(first, count);
+    kernel_(program_, {pointers, upcoming, end, masks_.get(), indices_.get(), levels_.get(),
+                       planes_.get(), scores_.get(), with_classes_ ? classes_.get() : nullptr});
   }
 
-  void copy_classes(size_t count, int32_t* out) const { std::copy_n(classes_.get(), count, out); }
+  const int32_t* classes() const { return classes_.get(); }
 
-  void copy_scores(size_t count, int32_t* out) const {
+  // Writes convert(score, output) to out, which is [count, outputs].
+  template <typename Out, typename Convert>
+  void copy_scores(size_t count, Out* out, Convert convert) const {
     const size_t outputs = program_.n_outputs;
     const int32_t* scores = scores_.get();
-    if (outputs == 1) std::copy_n(scores, count, out);
-    for (size_t first = 0; outputs > 1 && first < count; first += kLanes) {
-      const size_t end = std::min(first + kLanes, count);
+    for (size_t r = 0; outputs == 1 && r < count; ++r) out[r] = convert(scores[r], 0);
+    for (size_t first = 0; outputs > 1 && first < count; first += kCopiedRows) {
+      const size_t end = std::min(first + kCopiedRows, count);
       for (size_t v = 0; v < outputs; ++v) {
-        for (size_t r = first; r < end; ++r) out[r * outputs + v] = scores[v * kBlockRows + r];
+        for (size_t r = first; r < end; ++r) {
+          out[r * outputs + v] = convert(scores[v * kBlockRows + r], v);
+        }
       }
     }
   }
 
  private:
+  static constexpr size_t kCopiedRows = 16;
+
   // Uninitialised, and aligned to a cache line.
   template <typename T>
   class Buffer {
@@ -62,6 +61,8 @@ class BlockRunner {
     T* get() const { return reinterpret_cast<T*>(lines_.get()); }
 
    private:
+    static constexpr size_t kCopiedRows = 16;
+
     struct alignas(64) Line {
       unsigned char bytes[64];
     };
@@ -70,13 +71,9 @@ class BlockRunner {
 
   Program program_;
   BlockKernel kernel_;
-  size_t n_columns_;
-  Buffer<uint8_t> masks_, indices_;
-  Buffer<int16_t> levels_;
-  Buffer<uint32_t> keys_;
+  Buffer<uint8_t> masks_, indices_, levels_, planes_;
   Buffer<int32_t> scores_, classes_;
   bool with_classes_;
-  std::vector<float> tail_;
 };
 
 }  // namespace treeattn

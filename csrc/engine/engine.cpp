@@ -15,13 +15,15 @@
 #include "engine/block_runner.h"
 #include "engine/forest.h"
 #include "engine/plan.h"
+#include "engine/row_reader.h"
 #include "engine/walker.h"
 #include "treeattn/isa.h"
 
 namespace treeattn {
 namespace {
 
-constexpr size_t kFewestBlockRows = 4;      // fewer rows never repay a block, nor planning one
+constexpr size_t kFewestBlockRows = 4;  // fewer rows never repay a block, nor planning one
+constexpr size_t kWalkedRows = 64;
 constexpr double kCyclesPerThread = 400e3;  // less work does not repay starting a thread
 
 Model opened(const std::vector<uint8_t>& bytes) {
@@ -76,43 +78,73 @@ struct Engine::State {
   std::vector<uint8_t> bytes;
   Model model;
   BlockKernel kernel = kernel_for(active_isa());
-  Walker walker;
+  Forest forest;
+  Walker walker{forest};
+  std::vector<Span> spans = spans_read(forest);
   mutable std::once_flag planned;
   mutable std::optional<Plan> plan;
 
   State(const uint8_t* data, size_t size)
-      : bytes(data, data + size), model(opened(bytes)), walker(decode(model)) {}
+      : bytes(data, data + size), model(opened(bytes)), forest(decode(model)) {}
 
-  // Calls visit(row, scratch) for each row, with `extra` words of scratch beyond the walker's.
+  // Calls visit(index, row, scratch) for each row. The scratch has n_outputs words, and then the
+  // walker's.
   template <typename Visit>
-  void walk(size_t n_rows, size_t extra, int threads, Visit visit) const {
-    share_rows(n_rows, 64, n_rows * walker.cycles(), threads, [&] {
-      return
-          [&, scratch = std::unique_ptr<uint32_t[]>(new uint32_t[extra + walker.scratch_size()])](
-              size_t first, size_t count) {
-            for (size_t r = first; r < first + count; ++r) visit(r, scratch.get());
-          };
+  void walk(const Rows& rows, int threads, Visit visit) const {
+    const size_t words = model.n_outputs + walker.scratch_size();
+    share_rows(rows.count, kWalkedRows, rows.count * walker.cycles(), threads, [&] {
+      return [&, reader = RowReader(rows, model.n_columns, spans),
+              scratch = std::unique_ptr<uint32_t[]>(new uint32_t[words])](size_t first,
+                                                                          size_t count) mutable {
+        const float* pointers[kWalkedRows];
+        reader.read(first, count, 0, pointers);
+        for (size_t r = 0; r < count; ++r) visit(first + r, pointers[r], scratch.get());
+      };
     });
   }
 
-  // Returns false, having done nothing, where walking the rows is faster.
-  bool run_blocks(const float* rows, size_t n_rows, bool classes, int32_t* out, int threads) const {
-    if (n_rows < kFewestBlockRows || model.n_slots > Plan::kMaxSlots) return false;
-    std::call_once(planned, [this] { plan.emplace(decode(model)); });
-    const double cycles = (n_rows + kBlockRows - 1) / kBlockRows * plan->cycles();
-    if (cycles > n_rows * walker.cycles()) return false;
-    share_rows(n_rows, 8 * kBlockRows, cycles, threads, [&] {
-      return [&, runner = BlockRunner(*plan, kernel, model.n_columns, classes)](
-                 size_t first, size_t n_range) mutable {
+  // Calls visit(index, scores) for each row.
+  template <typename Visit>
+  void walk_scores(const Rows& rows, int threads, Visit visit) const {
+    walk(rows, threads, [&](size_t r, const float* row, uint32_t* scratch) {
+      int32_t* scores = reinterpret_cast<int32_t*>(scratch);
+      walker.score(row, scores, scratch + model.n_outputs);
+      visit(r, scores);
+    });
+  }
+
+  // Calls take(runner, first, count) after each block. Returns false, having done nothing, where
+  // walking the rows is faster.
+  template <typename Take>
+  bool run_blocks(const Rows& rows, bool classes, int threads, Take take) const {
+    if (rows.count < kFewestBlockRows || model.n_slots > Plan::kMaxSlots) return false;
+    std::call_once(planned, [this] { plan.emplace(forest); });
+    const double cycles = (rows.count + kBlockRows - 1) / kBlockRows * plan->cycles();
+    if (cycles > rows.count * walker.cycles()) return false;
+    share_rows(rows.count, 8 * kBlockRows, cycles, threads, [&] {
+      return [&, reader = RowReader(rows, model.n_columns, spans),
+              runner = BlockRunner(*plan, kernel, classes)](size_t first, size_t n_range) mutable {
         for (const size_t end = first + n_range; first < end; first += kBlockRows) {
           const size_t count = std::min(kBlockRows, end - first);
-          runner.run(rows + first * model.n_columns, count, n_rows - first);
-          classes ? runner.copy_classes(count, out + first)
-                  : runner.copy_scores(count, out + first * model.n_outputs);
+          runner.run(reader, first, count);
+          take(runner, first, count);
         }
       };
     });
     return true;
+  }
+
+  // Writes convert(score, output) for each score.
+  template <typename Out, typename Convert>
+  void write_scores(const Rows& rows, Out* out, int threads, Convert convert) const {
+    const size_t outputs = model.n_outputs;
+    const auto take = [&](const BlockRunner& runner, size_t first, size_t count) {
+      runner.copy_scores(count, out + first * outputs, convert);
+    };
+    if (run_blocks(rows, false, threads, take)) return;
+    walk_scores(rows, threads, [&](size_t r, const int32_t* scores) {
+      for (size_t v = 0; v < outputs; ++v) out[r * outputs + v] = convert(scores[v], v);
+    });
   }
 };
 
@@ -124,28 +156,31 @@ Engine::~Engine() = default;
 
 const Model& Engine::model() const { return state_->model; }
 
-void Engine::scores(const float* rows, size_t n_rows, int32_t* out, int threads) const {
-  if (state_->run_blocks(rows, n_rows, false, out, threads)) return;
-  const Model& m = model();
-  state_->walk(n_rows, 0, threads, [&](size_t r, uint32_t* scratch) {
-    state_->walker.score(rows + r * m.n_columns, out + r * m.n_outputs, scratch);
+void Engine::scores(const Rows& rows, int32_t* out, int threads) const {
+  state_->write_scores(rows, out, threads, [](int32_t score, size_t) { return score; });
+}
+
+void Engine::values(const Rows& rows, double* out, int threads) const {
+  const double* origin = state_->forest.origin.data();
+  const float* unit = state_->forest.unit.data();
+  state_->write_scores(rows, out, threads, [=](int32_t score, size_t v) {
+    return origin[v] + static_cast<double>(unit[v]) * score;
   });
 }
 
-void Engine::classes(const float* rows, size_t n_rows, int32_t* out, int threads) const {
-  if (state_->run_blocks(rows, n_rows, true, out, threads)) return;
-  const Model& m = model();
-  state_->walk(n_rows, m.n_outputs, threads, [&](size_t r, uint32_t* scratch) {
-    int32_t* scores = reinterpret_cast<int32_t*>(scratch);
-    state_->walker.score(rows + r * m.n_columns, scores, scratch + m.n_outputs);
-    out[r] = static_cast<int32_t>(m.best_class(scores));
+void Engine::classes(const Rows& rows, int32_t* out, int threads) const {
+  const auto take = [&](const BlockRunner& runner, size_t first, size_t count) {
+    std::copy_n(runner.classes(), count, out + first);
+  };
+  if (state_->run_blocks(rows, true, threads, take)) return;
+  state_->walk_scores(rows, threads, [&](size_t r, const int32_t* scores) {
+    out[r] = static_cast<int32_t>(model().best_class(scores));
   });
 }
 
-void Engine::leaves(const float* rows, size_t n_rows, int32_t* out, int threads) const {
-  const Model& m = model();
-  state_->walk(n_rows, 0, threads, [&](size_t r, uint32_t* scratch) {
-    state_->walker.leaves(rows + r * m.n_columns, out + r * m.n_trees, scratch);
+void Engine::leaves(const Rows& rows, int32_t* out, int threads) const {
+  state_->walk(rows, threads, [&](size_t r, const float* row, uint32_t* scratch) {
+    state_->walker.leaves(row, out + r * model().n_trees, scratch);
   });
 }
 

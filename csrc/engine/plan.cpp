@@ -9,8 +9,7 @@ Plan::Plan(const Forest& forest) : bias(forest.bias) {
 
 Program Plan::program() const {
   const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
-  return {{inputs.data(), tiles.data(), pairs.data(), weights.data(), size(inputs), size(tiles),
-           size(pairs), n_keys},
+  return {{quads.data(), tiles.data(), stretches.data(), terms.data(), size(quads), size(tiles)},
           stages.data(),
           circuit.batches.data(),
           circuit.operands.data(),
@@ -27,7 +26,7 @@ double Plan::cycles() const {
   const double per_output =
       100.0 + 10.0 * lookups.size() + 20.0 * runs.size() + 64.0 * sections.size();
   const double per_row =
-      3.0 * stages.size() + 12.0 * inputs.size() + (4.0 + pairs.size()) * tiles.size();
+      3.0 * stages.size() + 2.5 * quads.size() + 0.5 * tiles.size() + 0.15 * terms.size();
   return 2.0 * circuit.operands.size() + bias.size() * per_output + kBlockRows * per_row;
 }
 

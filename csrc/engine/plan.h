@@ -14,10 +14,10 @@ struct Plan {
   // Offsets into the masks are 32 bits, so a forest may have up to this many slots.
   static constexpr uint32_t kMaxSlots = 1 << 22;
 
-  std::vector<InputTile> inputs;
-  std::vector<ProjectionTile> tiles;
-  std::vector<uint32_t> pairs;
-  std::vector<int16_t> weights;
+  std::vector<Quad> quads;
+  std::vector<Tile> tiles;
+  std::vector<Stretch> stretches;
+  std::vector<Term> terms;
   Circuit circuit;
   std::vector<Stage> stages;
   std::vector<Section> sections;
@@ -25,7 +25,7 @@ struct Plan {
   std::vector<uint32_t> lookups;
   std::vector<uint8_t> tables;
   std::vector<int32_t> bias;
-  uint32_t n_keys = 0, n_masks = 0, n_indices = 0;
+  uint32_t n_planes = 0, n_masks = 0, n_indices = 0;
 
   explicit Plan(const Forest& forest);
 
@@ -37,6 +37,14 @@ struct Plan {
   // Adds a stage, with the gates that were built since the stage before.
   void add_stage(Stage stage);
 };
+
+// A projection, clamped to the range of its thresholds and counted from the bottom of that range.
+struct Field {
+  int32_t low, high;
+  uint32_t first_bit, width;  // within the planes
+};
+
+std::vector<Field> plan_projection(const Forest& forest, Plan& plan);
 
 // Adds the projection and the stages that slice keys. Returns each condition's mask.
 std::vector<Literal> plan_conditions(const Forest& forest, Plan& plan);

@@ -15,7 +15,8 @@ namespace treeattn {
 
 inline constexpr size_t kBlockRows = 512;
 inline constexpr size_t kMaskBytes = kBlockRows / 8;
-inline constexpr uint32_t kLanes = 16;  // 32-bit lanes in the widest vector
+inline constexpr size_t kWidest = 64;  // bytes in a vector
+inline constexpr uint32_t kQuad = 4;   // neighbouring columns that are read together
 
 // A float's key falls as it rises: its bits if the sign is set, else 2^31 minus its bits.
 inline constexpr uint32_t kNanKey = 0xffffffff;
@@ -47,38 +48,60 @@ struct Section {
   uint32_t n_runs, shift;
 };
 
-// A stage may slice four columns, then runs gates, then adds sections to the scores. Its parts
-// follow those of the stage before in the program's arrays.
+// A stage may slice four columns or 16 planes, then runs gates, then adds sections to the scores.
+// Its parts follow those of the stage before in the program's arrays.
 struct Stage {
   enum Source : uint32_t { kNone, kColumns, kProjected };
 
   Source source;
-  uint32_t first_column;
-  uint32_t needed_bytes;  // a bit for each of the four keys' 16 bytes
+  uint32_t first;         // column or plane
+  uint32_t needed_bytes;  // a bit for each of the 16 bytes of the four keys, or for each plane
   uint32_t n_batches, n_sections, n_runs, n_lookups;
 };
 
-// Projections go in tiles of kLanes. Each is clamped to the range of its thresholds, counted from
-// the bottom of that range, and packed with those of other tiles into 32-bit keys.
-struct ProjectionTile {
-  int32_t bias[kLanes], shift[kLanes], low[kLanes], high[kLanes];
-  uint32_t first_column, first_bit;
+// A column that the projection reads. Its levels here still include the offset.
+struct Input {
+  float scale, step;  // 2^exponent and its inverse
+  float reach;        // a size beyond which every scaled value is clamped
+  int32_t low, high, fill;
 };
 
-// The inputs among kLanes neighbouring columns.
-struct InputTile {
-  float scale[kLanes], step[kLanes];  // 2^exponent and its inverse
-  float reach[kLanes];                // a size beyond which every scaled value is clamped
-  int32_t low[kLanes], high[kLanes], offset[kLanes], fill[kLanes];
-  uint32_t first_column;
+// Its levels become two pairs of unsigned bytes.
+struct Quad {
+  Input inputs[kQuad];
+  uint32_t centres[2];  // what moves a word of two rows' pairs into that range
+  uint32_t first_column, n_pairs;
+};
+
+inline constexpr size_t kTile = 4;  // projections that are summed together
+
+// A pair of levels, and for each projection of a tile its two weights, twice over.
+struct Term {
+  uint32_t pair;
+  int8_t weights[kTile][4];
+};
+
+// Terms whose sum, from `start` on, stays within 16 unsigned bits.
+struct Stretch {
+  uint32_t start[kTile];  // in both halves
+  uint32_t n_terms;
+};
+
+// A projection's field is clamp((bias + stretches) >> shift, low, high) - low. In a narrow tile it
+// is (clamp(stretch, low, high) - low) >> shift, in 16 bits. Fields fill planes of a byte a row.
+struct Tile {
+  uint32_t bias[kTile];
+  int32_t shift[kTile], low[kTile], high[kTile];
+  uint32_t n_stretches, field_bits;  // 4, 8, 16, 24 or 32
+  bool narrow;
 };
 
 struct ProjectionProgram {
-  const InputTile* inputs;
-  const ProjectionTile* tiles;
-  const uint32_t* pairs;   // the pairs of neighbouring inputs that have a weight
-  const int16_t* weights;  // [tiles, pairs, kLanes, 2]
-  uint32_t n_inputs, n_tiles, n_pairs, n_keys;
+  const Quad* quads;
+  const Tile* tiles;
+  const Stretch* stretches;
+  const Term* terms;
+  uint32_t n_quads, n_tiles;
 };
 
 struct Program {
@@ -94,15 +117,14 @@ struct Program {
   uint32_t n_stages, n_outputs;
 };
 
-inline constexpr size_t kProjectionRows = 4;  // rows that are projected together
-
-// One block's input and memory. All but `rows` is aligned to 64 bytes.
+// One block's input and memory. All but the rows is aligned to 64 bytes.
 struct Block {
-  const float* const* rows;  // kBlockRows of them, each readable for kLanes floats past its end
+  const float* const* rows;  // kBlockRows of them, each readable for kQuad floats past its end
+  const char *upcoming, *upcoming_end;  // rows to fetch into the cache meanwhile
   uint8_t* masks;
   uint8_t* indices;
-  int16_t* levels;   // [kProjectionRows, n_inputs, kLanes]
-  uint32_t* keys;    // [kBlockRows, n_keys]
+  uint8_t* levels;   // [n_quads, 4, kWidest]
+  uint8_t* planes;   // [n_planes, kBlockRows]
   int32_t* scores;   // [n_outputs, kBlockRows]
   int32_t* classes;  // [kBlockRows], or null
 };

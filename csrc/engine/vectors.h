@@ -13,6 +13,7 @@
 #endif
 
 #define TREEATTN_VECTOR_INLINE __attribute__((always_inline)) inline
+#define TREEATTN_UNROLL _Pragma("GCC unroll 16")
 
 namespace treeattn {
 namespace {
@@ -25,7 +26,7 @@ typedef uint16_t Halves __attribute__((vector_size(kWidth)));
 typedef uint32_t Words __attribute__((vector_size(kWidth)));
 typedef int32_t Ints __attribute__((vector_size(kWidth)));
 typedef float Floats __attribute__((vector_size(kWidth)));
-typedef int16_t NarrowedInts __attribute__((vector_size(kWidth / 2)));
+typedef int16_t Shorts __attribute__((vector_size(kWidth)));
 
 template <typename Vector>
 TREEATTN_VECTOR_INLINE Vector load(const void* from) {
@@ -44,28 +45,57 @@ TREEATTN_VECTOR_INLINE Vector min(Vector a, Vector b) {
   return a < b ? a : b;
 }
 
-TREEATTN_VECTOR_INLINE Ints clamp(Ints value, Ints low, Ints high) {
+template <typename Vector>
+TREEATTN_VECTOR_INLINE Vector clamp(Vector value, Vector low, Vector high) {
   return min(value > low ? value : low, high);
 }
 
-// Alternates the bytes of a and b, from the lower or upper half of each 16-byte lane.
-template <size_t kHalf, size_t... I>
-TREEATTN_VECTOR_INLINE Bytes zip(Bytes a, Bytes b, std::index_sequence<I...>) {
+// Alternates the elements of a and b, from the lower or upper half of each 16-byte lane.
+template <size_t kHalf, typename Vector, size_t... I>
+TREEATTN_VECTOR_INLINE Vector zip(Vector a, Vector b, std::index_sequence<I...>) {
+  constexpr size_t kAll = sizeof...(I), kLane = 16 / sizeof a[0];
+  const auto source = [](size_t i) {
+    return i % 2 * kAll + i / kLane * kLane + kLane / 2 * kHalf + i % kLane / 2;
+  };
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (I % 2 * kWidth + I / 16 * 16 + 8 * kHalf + I % 16 / 2)...);
+  return __builtin_shufflevector(a, b, source(I)...);
 #else
-  return __builtin_shuffle(a, b, Bytes{(I % 2 * kWidth + I / 16 * 16 + 8 * kHalf + I % 16 / 2)...});
+  return __builtin_shuffle(a, b, Vector{source(I)...});
 #endif
 }
 
-template <size_t kHalf>
-TREEATTN_VECTOR_INLINE Bytes zip(Bytes a, Bytes b) {
-  return zip<kHalf>(a, b, std::make_index_sequence<kWidth>());
+// Transposes the square matrices that the vectors' 16-byte lanes form.
+template <typename Vector, size_t kCount>
+TREEATTN_VECTOR_INLINE void transpose_lanes(Vector (&v)[kCount]) {
+  constexpr auto kElements = std::make_index_sequence<kWidth / sizeof v[0][0]>();
+  TREEATTN_UNROLL
+  for (size_t round = 1; round < kCount; round *= 2) {
+    Vector next[kCount];
+    TREEATTN_UNROLL
+    for (size_t j = 0; j < kCount / 2; ++j) {
+      next[2 * j] = zip<0>(v[j], v[j + kCount / 2], kElements);
+      next[2 * j + 1] = zip<1>(v[j], v[j + kCount / 2], kElements);
+    }
+    TREEATTN_UNROLL
+    for (size_t j = 0; j < kCount; ++j) v[j] = next[j];
+  }
 }
+
+// Fetches a range of memory into the cache, a little at a time.
+struct Lookahead {
+  const char *next, *end;
+
+  TREEATTN_VECTOR_INLINE void fetch(ptrdiff_t bytes) {
+    if (end - next < bytes) return;
+    TREEATTN_UNROLL
+    for (ptrdiff_t at = 0; at < bytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+    next += bytes;
+  }
+};
 
 // load_lanes fills 16-byte lane i from address(i).
 // lookup gives table[index] for each byte, which is below 16.
-// multiply_pairs gives a[2i] * b[2i] + a[2i + 1] * b[2i + 1] of signed 16-bit numbers.
+// multiply_pairs adds the two products of unsigned and signed bytes in each half, if that fits.
 #if TREEATTN_WIDTH == 64
 
 template <typename Address>
@@ -81,8 +111,8 @@ TREEATTN_VECTOR_INLINE Bytes lookup(const uint8_t* table, Bytes index) {
   return Bytes(_mm512_shuffle_epi8(lanes, __m512i(index)));
 }
 
-TREEATTN_VECTOR_INLINE Ints multiply_pairs(Ints a, Ints b) {
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+TREEATTN_VECTOR_INLINE Halves multiply_pairs(Halves a, Halves b) {
+  return Halves(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
 }
 
 #elif TREEATTN_WIDTH == 32
@@ -97,8 +127,8 @@ TREEATTN_VECTOR_INLINE Bytes lookup(const uint8_t* table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(lanes, __m256i(index)));
 }
 
-TREEATTN_VECTOR_INLINE Ints multiply_pairs(Ints a, Ints b) {
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+TREEATTN_VECTOR_INLINE Halves multiply_pairs(Halves a, Halves b) {
+  return Halves(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 }
 
 #else
@@ -119,12 +149,8 @@ TREEATTN_VECTOR_INLINE Bytes lookup(const uint8_t* table, Bytes index) {
 #endif
 }
 
-TREEATTN_VECTOR_INLINE Ints multiply_pairs(Ints a, Ints b) {
-#if defined(__x86_64__)
-  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
-#else
-  return (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
-#endif
+TREEATTN_VECTOR_INLINE Halves multiply_pairs(Halves a, Halves b) {
+  return (a & 0xff) * Halves(Shorts(b << 8) >> 8) + (a >> 8) * Halves(Shorts(b) >> 8);
 }
 
 #endif

@@ -48,7 +48,8 @@ static bool engine_agrees(const Model& model, size_t n_rows) {
     bits % 4 ? void(x = float(bits % 121) / 2 - 20) : void(std::memcpy(&x, &bits, sizeof x));
   }
   std::vector<int32_t> scores(n_rows * model.n_outputs), projected(model.n_projections);
-  treeattn::Engine(model.data, model.nbytes).scores(rows.data(), n_rows, scores.data(), 1);
+  treeattn::Engine(model.data, model.nbytes)
+      .scores({rows.data(), n_rows, model.n_columns}, scores.data(), 1);
   std::vector<int32_t> expected = scores;
   for (size_t r = 0; r < n_rows; r += 32) {
     model.score(rows.data() + r * model.n_columns, &expected[r * model.n_outputs],

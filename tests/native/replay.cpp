@@ -14,15 +14,19 @@ static bool agrees(const std::string& name) {
   const size_t n_rows = expected.size() / model.n_outputs;
 
   std::vector<int32_t> scores(expected.size()), classes(n_rows), projected(model.n_projections);
-  engine.scores(rows.data(), n_rows, scores.data());
-  engine.classes(rows.data(), n_rows, classes.data());
+  engine.scores({rows.data(), n_rows, model.n_columns}, scores.data());
+  std::vector<double> by_column(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    by_column[i % model.n_columns * n_rows + i / model.n_columns] = rows[i];
+  }
+  engine.classes({by_column.data(), n_rows, 1, ptrdiff_t(n_rows)}, classes.data());
   for (size_t r = 0; r < n_rows; ++r) {
     if (classes[r] != int32_t(model.best_class(&expected[r * model.n_outputs]))) return false;
   }
   if (scores != expected) return false;
   for (size_t r = 0; r < n_rows; r += 16) {
     model.score(&rows[r * model.n_columns], &scores[r * model.n_outputs], projected.data());
-    engine.scores(&rows[(n_rows - 1 - r) * model.n_columns], 1,
+    engine.scores({&rows[(n_rows - 1 - r) * model.n_columns], 1, model.n_columns},
                   &scores[(n_rows - 1 - r) * model.n_outputs]);
   }
   return scores == expected;

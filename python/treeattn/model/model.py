@@ -15,7 +15,7 @@ from treeattn.model.explain import Explanation, explain, one_row
 from treeattn.model.files import StrPath
 from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
 from treeattn.model.header import to_header
-from treeattn.model.rows import project, to_rows
+from treeattn.model.rows import NATIVE, project, to_numbers, to_rows
 from treeattn.model.rules import rules
 from treeattn.model.schema import Column, Schema
 from treeattn.model.wording import Wording
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from treeattn.hard_module import HardModule
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 def nbytes(forest: Forest) -> int:
@@ -56,7 +54,6 @@ class Model:
             raise ValueError("other data follows the model: it was altered")
         self.task = Task(self._engine.task)
         self._schema = self._plain_schema() if schema is None else self._checked(schema)
-        self._origin, self._unit = self._engine.calibration()
         self._labels = _label_array(self._schema.labels)
         self._all_numbers = all(column.categories is None for column in self._schema.columns)
 
@@ -138,10 +135,10 @@ class Model:
         """Labels [B], bits [B, V] as booleans, or values: [B] for one output, else [B, V]."""
         if self.task is Task.CLASSES:
             classes = self._engine.classes(self._rows(X), threads)
-            return classes if self._labels is None else self._labels[classes]
+            return classes if self._labels is None else self._labels.take(classes)
         if self.task is Task.BITS:
             return self.scores(X, threads=threads) > 0
-        values = self.values(X, threads=threads)
+        values = self._engine.values(self._rows(X), threads)
         return values[:, 0] if values.shape[1] == 1 else values
 
     def predict_proba(self, X: Any, *, threads: int = 0) -> NDArray[np.float64]:
@@ -162,7 +159,7 @@ class Model:
 
     def values(self, X: Any, *, threads: int = 0) -> NDArray[np.float64]:
         """The scores as real numbers [B, V]: a regression's values, or else logits."""
-        return self._origin + self._unit * self.scores(X, threads=threads)
+        return self._engine.values(self._rows(X), threads)
 
     def leaves(self, X: Any, *, threads: int = 0) -> NDArray[np.int32]:
         """The leaf reached in each tree [B, T], as an index into `forest.trees[t].leaves`."""
@@ -170,7 +167,7 @@ class Model:
 
     def projected(self, X: Any) -> NDArray[np.int32]:
         """The features [B, P] of `forest.projection`."""
-        return project(self.forest.projection, self._rows(X))
+        return project(self.forest.projection, to_rows(X, self._schema))
 
     def rules(self) -> str:
         """The whole model as exact pseudo-code, in the user's names and labels."""
@@ -205,11 +202,11 @@ class Model:
     def _wording(self) -> Wording:
         return Wording(self.forest, self._schema)
 
-    def _rows(self, X: Any) -> NDArray[np.float32]:
+    def _rows(self, X: Any) -> np.ndarray:
         # One row takes about a microsecond, so what needs no conversion goes straight through.
-        if type(X) is np.ndarray and X.dtype is _FLOAT32 and self._all_numbers:
+        if type(X) is np.ndarray and X.dtype in NATIVE and self._all_numbers:
             return X
-        return to_rows(X, self._schema)
+        return to_numbers(X, self._schema)
 
     def _plain_schema(self) -> Schema:
         n_outputs = 1 if self.task is Task.CLASSES else self._engine.n_outputs

@@ -13,6 +13,7 @@ from treeattn.model.forest import Projection
 from treeattn.model.schema import Column, Label, Schema
 
 _NUMERIC = "fiub"
+NATIVE = frozenset(map(np.dtype, ("f4", "f8", "u1", "i4", "i8")))  # the engine reads these in place
 
 
 def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
@@ -46,6 +47,18 @@ def column_keys(frame: Any) -> list[Any]:
         return list(frame)
     keys = frame.column_names if hasattr(type(frame), "column_names") else frame.columns
     return keys.tolist() if hasattr(keys, "tolist") else list(keys)
+
+
+def to_numbers(table: Any, schema: Schema) -> np.ndarray:
+    """Like `to_rows`, but a DataFrame of one type that the engine reads is not converted."""
+    if hasattr(table, "iloc") and hasattr(table, "columns"):
+        types = set(table.dtypes)
+        plain = all(column.categories is None for column in schema.columns)
+        if plain and len(types) == 1 and types <= NATIVE:
+            places = _column_places(column_keys(table), schema)
+            if places == list(range(table.shape[1])):
+                return table.to_numpy()
+    return to_rows(table, schema)
 
 
 def project(projection: Projection | None, rows: NDArray[np.float32]) -> NDArray[np.int32]:
@@ -82,13 +95,16 @@ def _matrix(table: Any, schema: Schema) -> np.ndarray:
     return matrix if np.ma.isMaskedArray(matrix) else np.asarray(matrix)
 
 
+def _column_places(keys: list[Any], schema: Schema) -> list[int]:
+    if schema.named and any(isinstance(key, str) for key in keys):
+        return _places([str(key) for key in keys], [column.name for column in schema.columns])
+    _check_width(len(keys), schema)
+    return list(range(len(keys)))
+
+
 def _frame_columns(frame: Any, schema: Schema) -> list[Any]:
     keys = column_keys(frame)
-    if schema.named and any(isinstance(key, str) for key in keys):
-        places = _places([str(key) for key in keys], [column.name for column in schema.columns])
-    else:
-        _check_width(len(keys), schema)
-        places = list(range(len(keys)))
+    places = _column_places(keys, schema)
     return [frame.iloc[:, at] if hasattr(frame, "iloc") else frame[keys[at]] for at in places]
 
 
