@@ -113,6 +113,19 @@ def test_two_models_under_one_name_do_not_link(compile_in, tmp_path):
     assert "model_names_two_different_models" in errors
 
 
+@pytest.mark.parametrize("unroll", [False, True])
+def test_two_libraries_with_models_under_one_name_keep_their_own(unroll, compile_in, tmp_path):
+    for seed, label in enumerate("ab"):
+        forest = random_forest(seed)
+        schema = Schema(tuple(map(Column, "uvwxyz")), ("y",), (label, "c", "d"))
+        Model(forest, schema).export(tmp_path / "model.h", unroll=unroll)
+        compile_in("-shared", "-fPIC", "-x", "c++", "model.h", "-o", f"{label}.so")
+        library, (rows, scores) = ctypes.CDLL(tmp_path / f"{label}.so"), rows_and_scores(forest, 20)
+        assert_array_equal(call(library.model_scores, rows, np.zeros_like(scores, "i4")), scores)
+        library.model_label.restype = ctypes.c_char_p
+        assert library.model_label(0) == label.encode()
+
+
 def test_the_shipped_header_reads_an_unaligned_buffer(compile_in, tmp_path):
     forest = assorted_forests()[2]
     rows, scores = rows_and_scores(forest, 50)

@@ -35,13 +35,16 @@ extern "C" {{
 }}
 
 {runtime}
+// The loader merges equally named data even across dlopen'd libraries, so the name has a digest.
 namespace treeattn_{name} {{
+inline namespace digest_{digest} {{
 
 inline constexpr uint8_t bytes[] = {{
 {data}
 }};
 inline constexpr treeattn::Model model = treeattn::Model::trusted(bytes, sizeof bytes);
-{unrolled}
+{labels}{unrolled}
+}}  // namespace digest_{digest}
 }}  // namespace treeattn_{name}
 
 // The linker would silently merge two models exported under one name. This makes it refuse.
@@ -93,7 +96,7 @@ _PREDICT = {
 _LABEL = (
     "A class's label, in UTF-8.",
     "const char* {name}_label(int index)",
-    "static constexpr const char* labels[] = {{\n{labels}\n}};\nreturn labels[index];",
+    "return treeattn_{name}::labels[index];",
 )
 
 
@@ -111,13 +114,14 @@ def to_header(stem: str, data: bytes, forest: Forest, schema: Schema, unroll: bo
         "name": name,
         "NAME": name.upper(),
         "model": f"treeattn_{name}::model",
-        "labels": "\n".join(f"    {_literal(label)}," for label in labels),
     }
     scores = (*_SCORES, _UNROLLED if unroll else _IN_PLACE)
     templates = [scores, _VALUE, _PREDICT[forest.task], *([_LABEL] if labels else [])]
     functions = [[part.format(**words) for part in template] for template in templates]
+    listed = "".join(f"    {_literal(label)},\n" for label in labels)
     return _TEMPLATE.format(
         **words,
+        labels=f"inline constexpr const char* labels[] = {{\n{listed}}};\n" if labels else "",
         constants=_constants(name.upper(), forest, schema, labels),
         declarations="\n\n".join(f"// {note}\n{signature};" for note, signature, _ in functions),
         runtime=_runtime(),
