@@ -101,7 +101,7 @@ any_forest = st.builds(
     random_forest,
     st.integers(0, 1000),
     task=st.sampled_from(Task),
-    columns=st.sampled_from([1, 3, 8, 17, 40]),
+    columns=st.sampled_from([1, 3, 8, 17, 40, 70, 300]),
     outputs=st.sampled_from([1, 2, 3, 10, 26]),
     trees=st.integers(0, 9),
     depth=st.integers(0, 7),
@@ -198,6 +198,7 @@ def assorted_forests():
         random_forest(3, columns=19, depth=6, prune=0.3, projections=5, style="wild", bits=16),
         random_forest(4, columns=1, outputs=2, trees=2, slots=7, style="wild", bits=1),
         random_forest(5, trees=2, depth=0),
+        random_forest(6, columns=400, trees=40, conditions=500, projections=2, style="wild"),
     ]
 
 

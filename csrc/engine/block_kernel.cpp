@@ -33,33 +33,67 @@ TREEATTN_VECTOR_INLINE Words key_of(Words bits) {
   return key | Words(Floats(bits) != Floats(bits));
 }
 
+constexpr size_t kAtOnce = kWidth / 16 * 2;  // rows whose verdicts stay in registers
+
+void compare_rows(const Program& program, const Block& block, size_t row, Lookahead& ahead) {
+  constexpr size_t kVectors = kWindow / kWords;
+  const Comparison *next = program.comparisons, *end = next + program.n_comparisons;
+  for (size_t word = 0; next != end; word += kWindow) {
+    Words verdicts[kAtOnce][kVectors] = {};
+    for (uint32_t bit = 1; bit != 0 && next != end; bit <<= 1, ++next) {
+      ahead.fetch(kAtOnce * kWindow * sizeof(float));
+      TREEATTN_UNROLL
+      for (size_t i = 0; i < kVectors * kAtOnce; ++i) {
+        const size_t r = i % kAtOnce, lane = i / kAtOnce * kWords;
+        const Words key = key_of(load<Words>(block.rows[row + r] + next->first_column + lane));
+        const Ints fails =
+            Ints(key - load<Words>(next->low + lane)) > load<Ints>(next->span + lane);
+        verdicts[r][i / kAtOnce] |= Words(fails) & bit;
+      }
+    }
+    TREEATTN_UNROLL
+    for (size_t i = 0; i < kVectors * kAtOnce; ++i) {
+      const size_t r = i % kAtOnce, lane = i / kAtOnce * kWords;
+      store(block.verdicts + (row + r) * program.n_verdicts + word + lane,
+            verdicts[r][i / kAtOnce]);
+    }
+  }
+}
+
 // Writes byte b of a group's four keys to out[b][group].
-TREEATTN_VECTOR_INLINE void split_keys(const float* const* rows, size_t column, Bytes (*out)[8],
-                                       size_t group) {
+template <typename Row, typename Key>
+TREEATTN_VECTOR_INLINE void split_keys(Row row, Key key, Bytes (*out)[8], size_t group) {
   Bytes v[16];
   TREEATTN_UNROLL
   for (size_t j = 0; j < 16; ++j) {
-    const auto row = [&](size_t lane) { return rows[j % 4 * kWords + 4 * lane + j / 4] + column; };
-    v[j] = Bytes(key_of(load_lanes(row)));
+    const auto address = [&](size_t lane) { return row(j % 4 * kWords + 4 * lane + j / 4); };
+    v[j] = Bytes(key(load_lanes(address)));
   }
   transpose_lanes(v);
   TREEATTN_UNROLL
   for (size_t j = 0; j < 16; ++j) out[j][group] = v[j];
 }
 
-void slice(const Stage& stage, const Block& block, Lookahead& ahead) {
+void slice(const Stage& stage, size_t n_verdicts, const Block& block, Lookahead& ahead) {
   for (size_t part = 0; stage.source != Stage::kNone && part < kParts; ++part) {
     Bytes keys[16][8];
-    const bool columns = stage.source == Stage::kColumns;
-    for (size_t group = 0; columns && group < 8; ++group) {
+    for (size_t group = 0; stage.source == Stage::kColumns && group < 8; ++group) {
       ahead.fetch(kWidth * kQuad * sizeof(float));
-      split_keys(block.rows + (8 * part + group) * kWidth, stage.first, keys, group);
+      const float* const* rows = block.rows + (8 * part + group) * kWidth;
+      split_keys([&](size_t r) { return rows[r] + stage.first; },
+                 [](Words bits) { return key_of(bits); }, keys, group);
+    }
+    for (size_t group = 0; stage.source == Stage::kCompared && group < 8; ++group) {
+      const uint32_t* first = block.verdicts + (8 * part + group) * kWidth * n_verdicts;
+      split_keys([&](size_t r) { return first + r * n_verdicts + stage.first; },
+                 [](Words bits) { return bits; }, keys, group);
     }
     for (uint32_t rest = stage.needed_bytes; rest != 0; rest &= rest - 1) {
       const size_t byte = __builtin_ctz(rest);
       const uint8_t* in =
-          columns ? reinterpret_cast<const uint8_t*>(keys[byte])
-                  : block.planes + (stage.first + byte) * kBlockRows + part * 8 * kWidth;
+          stage.source != Stage::kProjected
+              ? reinterpret_cast<const uint8_t*>(keys[byte])
+              : block.planes + (stage.first + byte) * kBlockRows + part * 8 * kWidth;
       Words v[8];
       for (size_t i = 0; i < 8; ++i) v[i] = load<Words>(in + i * kWidth);
       transpose_bits(v);
@@ -212,14 +246,19 @@ void TREEATTN_KERNEL(const Program& program, const Block& block) {
   }
   for (size_t at = 0; at < kMaskBytes; at += kWidth) store(block.masks + at, Words{});
   Lookahead ahead = {block.upcoming, block.upcoming_end};
-  project(program.projection, block, ahead);
+  for (size_t row = 0; row < kBlockRows; row += kWidth) {
+    if (program.projection.n_tiles != 0) project_group(program.projection, block, row, ahead);
+    for (size_t r = row; program.n_comparisons != 0 && r < row + kWidth; r += kAtOnce) {
+      compare_rows(program, block, r, ahead);
+    }
+  }
 
   const Batch* batches = program.batches;
   const uint32_t* operands = program.operands;
   Lookups lookups = {program.sections, program.runs, program.lookups, program.tables};
   for (size_t s = 0; s < program.n_stages; ++s) {
     const Stage stage = program.stages[s];
-    slice(stage, block, ahead);
+    slice(stage, program.n_verdicts, block, ahead);
     operands = run_batches(batches, stage.n_batches, operands, block.masks, block.indices,
                            std::make_index_sequence<kGateKinds>());
     batches += stage.n_batches;

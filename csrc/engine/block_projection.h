@@ -131,17 +131,15 @@ TREEATTN_VECTOR_INLINE void project_wide(const Tile& tile, Terms& next, const Wo
   }
 }
 
-void project(const ProjectionProgram p, const Block& block, Lookahead& ahead) {
+void project_group(const ProjectionProgram p, const Block& block, size_t row, Lookahead& ahead) {
   const auto levels = reinterpret_cast<Words(*)[2]>(block.levels);
-  for (size_t row = 0; p.n_tiles != 0 && row < kBlockRows; row += kWidth) {
-    quantize_group(p, block.rows + row, levels, ahead);
-    Terms next = {p.stretches, p.terms};
-    uint8_t* plane = block.planes + row;
-    for (const Tile* tile = p.tiles; tile != p.tiles + p.n_tiles; ++tile) {
-      tile->narrow ? project_narrow(*tile, next, levels, plane)
-                   : project_wide(*tile, next, levels, plane);
-      plane += kTile * tile->field_bits / 8 * kBlockRows;
-    }
+  quantize_group(p, block.rows + row, levels, ahead);
+  Terms next = {p.stretches, p.terms};
+  uint8_t* plane = block.planes + row;
+  for (const Tile* tile = p.tiles; tile != p.tiles + p.n_tiles; ++tile) {
+    tile->narrow ? project_narrow(*tile, next, levels, plane)
+                 : project_wide(*tile, next, levels, plane);
+    plane += kTile * tile->field_bits / 8 * kBlockRows;
   }
 }
 

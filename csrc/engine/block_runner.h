@@ -18,6 +18,7 @@ class BlockRunner {
         indices_(plan.n_indices * kBlockRows),
         levels_(plan.quads.size() * 4 * kWidest),
         planes_(kBlockRows * plan.n_planes),
+        verdicts_(kBlockRows * plan.n_verdicts()),
         scores_(kBlockRows * plan.bias.size()),
         classes_(kBlockRows),
         with_classes_(with_classes) {}
@@ -25,11 +26,12 @@ class BlockRunner {
   // Runs `count` rows, from 1 to kBlockRows.
   void run(RowReader& reader, size_t first, size_t count) {
     const float* pointers[kBlockRows];
-    reader.read(first, count, kQuad, pointers);
+    reader.read(first, count, kWindow, pointers);
     std::fill(pointers + count, pointers + kBlockRows, pointers[0]);
     const auto [upcoming, end] = reader.upcoming(first, count);
-    kernel_(program_, {pointers, upcoming, end, masks_.get(), indices_.get(), levels_.get(),
-                       planes_.get(), scores_.get(), with_classes_ ? classes_.get() : nullptr});
+    kernel_(program_,
+            {pointers, upcoming, end, masks_.get(), indices_.get(), levels_.get(), planes_.get(),
+             verdicts_.get(), scores_.get(), with_classes_ ? classes_.get() : nullptr});
   }
 
   const int32_t* classes() const { return classes_.get(); }
@@ -72,6 +74,7 @@ class BlockRunner {
   Program program_;
   BlockKernel kernel_;
   Buffer<uint8_t> masks_, indices_, levels_, planes_;
+  Buffer<uint32_t> verdicts_;
   Buffer<int32_t> scores_, classes_;
   bool with_classes_;
 };

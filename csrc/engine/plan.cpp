@@ -10,6 +10,7 @@ Plan::Plan(const Forest& forest) : bias(forest.bias) {
 Program Plan::program() const {
   const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
   return {{quads.data(), tiles.data(), stretches.data(), terms.data(), size(quads), size(tiles)},
+          comparisons.data(),
           stages.data(),
           circuit.batches.data(),
           circuit.operands.data(),
@@ -18,15 +19,19 @@ Program Plan::program() const {
           lookups.data(),
           tables.data(),
           bias.data(),
+          size(comparisons),
+          n_verdicts(),
           size(stages),
           size(bias)};
 }
 
+uint32_t Plan::n_verdicts() const { return (comparisons.size() + 31) / 32 * kWindow; }
+
 double Plan::cycles() const {
   const double per_output =
       100.0 + 10.0 * lookups.size() + 20.0 * runs.size() + 64.0 * sections.size();
-  const double per_row =
-      3.0 * stages.size() + 2.5 * quads.size() + 0.5 * tiles.size() + 0.15 * terms.size();
+  const double per_row = 3.0 * stages.size() + 5.0 * comparisons.size() + 2.5 * quads.size() +
+                         0.5 * tiles.size() + 0.15 * terms.size();
   return 2.0 * circuit.operands.size() + bias.size() * per_output + kBlockRows * per_row;
 }
 

@@ -18,6 +18,7 @@ struct Plan {
   std::vector<Tile> tiles;
   std::vector<Stretch> stretches;
   std::vector<Term> terms;
+  std::vector<Comparison> comparisons;
   Circuit circuit;
   std::vector<Stage> stages;
   std::vector<Section> sections;
@@ -30,6 +31,8 @@ struct Plan {
   explicit Plan(const Forest& forest);
 
   Program program() const;
+
+  uint32_t n_verdicts() const;
 
   // About how many cycles a block takes with 32-byte vectors.
   double cycles() const;

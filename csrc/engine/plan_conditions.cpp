@@ -9,6 +9,7 @@ namespace treeattn {
 namespace {
 
 constexpr uint32_t kLowestNan = 0xffc00000;  // above every number's key, and has few bits
+constexpr uint32_t kWideRow = 64;            // narrower rows do not repay the slicing of verdicts
 
 // Answers whether a key is at least one of the bounds that it was given.
 class Ladder {
@@ -28,6 +29,41 @@ class Ladder {
   std::vector<uint32_t> bounds_;
   std::vector<Literal> reached_;
 };
+
+// The conditions that read each feature, by its first bit and its last bit plus one. Bits count
+// through a row's keys, its verdicts or its planes.
+using Features = std::map<std::pair<uint32_t, uint32_t>, std::vector<uint32_t>>;
+
+// Takes the columns that need no more comparisons than stages, and returns their verdicts.
+Features plan_comparisons(const Forest& forest, Features& columns, Plan& plan) {
+  Features verdicts;
+  const auto column = [](const auto& feature) { return feature.first.first / 32; };
+  for (auto begin = columns.begin(), end = begin; begin != columns.end(); begin = end) {
+    const uint32_t first = column(*begin);
+    size_t layers = 0, stages = 0;
+    for (uint32_t sliced = 0; end != columns.end() && column(*end) < first + kWindow; ++end) {
+      layers = std::max(layers, end->second.size());
+      if (column(*end) >= sliced) ++stages, sliced = column(*end) + kQuad;
+    }
+    if (layers > stages) continue;
+    const size_t earlier = plan.comparisons.size();
+    plan.comparisons.resize(earlier + layers, {{}, {}, first});
+    for (auto feature = begin; feature != end; ++feature) {
+      const uint32_t lane = column(*feature) - first;
+      uint32_t index = earlier;
+      for (const uint32_t c : feature->second) {
+        const KeyRange range = range_of(forest.conditions[c]);
+        plan.comparisons[index].low[lane] = range.low ^ 1u << 31;
+        plan.comparisons[index].span[lane] = range.span ^ 1u << 31;
+        const uint32_t bit = 32 * (index / 32 * kWindow + lane) + index % 32;
+        verdicts[{bit, bit + 1}] = {c};
+        ++index;
+      }
+    }
+    columns.erase(begin, end);
+  }
+  return verdicts;
+}
 
 struct ConditionPlanner {
   const Forest& forest;
@@ -83,29 +119,23 @@ struct ConditionPlanner {
     for (size_t i = 0; i < members.size(); ++i) results[members[i]] = ladder.at_least(bounds[i]);
   }
 
-  // The bits of a condition's feature, counted through a row's keys or through the planes.
-  std::pair<uint32_t, uint32_t> bits(const Forest::Test& test) const {
-    if (test.kind != kProjected) return {32 * test.feature, 32 * test.feature + 32};
-    const Field field = fields[test.feature];
-    return {field.first_bit, field.first_bit + field.width};
+  void verdict(uint32_t mask, uint32_t condition) {
+    results[condition] = plan.circuit.chain({{{mask, true}, true}});
   }
 
-  void add_stages(Stage::Source source) {
-    std::map<std::pair<uint32_t, uint32_t>, std::vector<uint32_t>> features;
-    for (uint32_t c = 0; c < forest.conditions.size(); ++c) {
-      const Forest::Test& test = forest.conditions[c];
-      if ((test.kind == kProjected) == (source == Stage::kProjected)) {
-        features[bits(test)].push_back(c);
-      }
-    }
+  void add_stages(Stage::Source source, const Features& features) {
+    // Verdicts have no room past a row's end, so their stages are aligned.
+    const uint32_t unit = source == Stage::kProjected ? 8 : 32;
+    const uint32_t alignment = source == Stage::kCompared ? 128 : unit;
     for (auto feature = features.begin(); feature != features.end();) {
-      const uint32_t start = feature->first.first / 8 * 8;
+      const uint32_t start = feature->first.first / alignment * alignment;
       for (; feature != features.end() && feature->first.second <= start + 128; ++feature) {
         const uint32_t first_mask = kFirstSliced + feature->first.first - start;
-        source == Stage::kColumns ? column(first_mask, feature->second)
-                                  : projection(first_mask, feature->second);
+        if (source == Stage::kColumns) column(first_mask, feature->second);
+        if (source == Stage::kCompared) verdict(first_mask, feature->second[0]);
+        if (source == Stage::kProjected) projection(first_mask, feature->second);
       }
-      plan.add_stage({source, start / (source == Stage::kColumns ? 32 : 8), 0, 0, 0, 0, 0});
+      plan.add_stage({source, start / unit, 0, 0, 0, 0, 0});
     }
   }
 };
@@ -115,8 +145,21 @@ struct ConditionPlanner {
 std::vector<Literal> plan_conditions(const Forest& forest, Plan& plan) {
   ConditionPlanner planner{forest, plan, plan_projection(forest, plan),
                            std::vector<Literal>(forest.conditions.size())};
-  planner.add_stages(Stage::kColumns);
-  planner.add_stages(Stage::kProjected);
+  Features columns, projected;
+  for (uint32_t c = 0; c < forest.conditions.size(); ++c) {
+    const Forest::Test& test = forest.conditions[c];
+    if (test.kind == kProjected) {
+      const Field field = planner.fields[test.feature];
+      projected[{field.first_bit, field.first_bit + field.width}].push_back(c);
+    } else {
+      columns[{32 * test.feature, 32 * test.feature + 32}].push_back(c);
+    }
+  }
+  if (forest.n_columns >= kWideRow) {
+    planner.add_stages(Stage::kCompared, plan_comparisons(forest, columns, plan));
+  }
+  planner.add_stages(Stage::kColumns, columns);
+  planner.add_stages(Stage::kProjected, projected);
   return planner.results;
 }
 

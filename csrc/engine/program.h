@@ -48,13 +48,13 @@ struct Section {
   uint32_t n_runs, shift;
 };
 
-// A stage may slice four columns or 16 planes, then runs gates, then adds sections to the scores.
-// Its parts follow those of the stage before in the program's arrays.
+// A stage may slice four columns, four verdicts or 16 planes, then runs gates, then adds sections
+// to the scores. Its parts follow those of the stage before in the program's arrays.
 struct Stage {
-  enum Source : uint32_t { kNone, kColumns, kProjected };
+  enum Source : uint32_t { kNone, kColumns, kCompared, kProjected };
 
   Source source;
-  uint32_t first;         // column or plane
+  uint32_t first;         // column, verdict or plane
   uint32_t needed_bytes;  // a bit for each of the 16 bytes of the four keys, or for each plane
   uint32_t n_batches, n_sections, n_runs, n_lookups;
 };
@@ -104,8 +104,19 @@ struct ProjectionProgram {
   uint32_t n_quads, n_tiles;
 };
 
+inline constexpr uint32_t kWindow = kWidest / 4;
+
+// A condition for each of kWindow neighbouring columns, which is tested before slicing. That suits
+// wide rows with few conditions to a column. Each 32 comparisons fill kWindow words, or verdicts,
+// with a set bit where a condition fails: where key - low > span, as signed numbers.
+struct Comparison {
+  uint32_t low[kWindow], span[kWindow];
+  uint32_t first_column;
+};
+
 struct Program {
   ProjectionProgram projection;
+  const Comparison* comparisons;
   const Stage* stages;
   const Batch* batches;
   const uint32_t* operands;
@@ -114,19 +125,20 @@ struct Program {
   const uint32_t* lookups;  // offsets into the indices
   const uint8_t* tables;    // for each stage, [outputs, lookups, 16]
   const int32_t* bias;
-  uint32_t n_stages, n_outputs;
+  uint32_t n_comparisons, n_verdicts, n_stages, n_outputs;
 };
 
 // One block's input and memory. All but the rows is aligned to 64 bytes.
 struct Block {
-  const float* const* rows;  // kBlockRows of them, each readable for kQuad floats past its end
+  const float* const* rows;  // kBlockRows of them, each readable for kWindow floats past its end
   const char *upcoming, *upcoming_end;  // rows to fetch into the cache meanwhile
   uint8_t* masks;
   uint8_t* indices;
-  uint8_t* levels;   // [n_quads, 4, kWidest]
-  uint8_t* planes;   // [n_planes, kBlockRows]
-  int32_t* scores;   // [n_outputs, kBlockRows]
-  int32_t* classes;  // [kBlockRows], or null
+  uint8_t* levels;     // [n_quads, 4, kWidest]
+  uint8_t* planes;     // [n_planes, kBlockRows]
+  uint32_t* verdicts;  // [kBlockRows, n_verdicts]
+  int32_t* scores;     // [n_outputs, kBlockRows]
+  int32_t* classes;    // [kBlockRows], or null
 };
 
 using BlockKernel = void (*)(const Program&, const Block&);

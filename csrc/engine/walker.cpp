@@ -40,11 +40,8 @@ void Walker::add_conditions(const Forest& forest) {
     }
     const auto place = std::lower_bound(columns_.begin(), columns_.end(), test.feature);
     const auto at = static_cast<uint32_t>(projection_.bias.size() + (place - columns_.begin()));
-    const uint32_t key = key_of(test.value);
-    conditions_.push_back(test.kind == kMissing  ? Range{at, kNanKey, 0}
-                          : test.kind == kEquals ? Range{at, key, 0}
-                          : test.if_missing      ? Range{at, kNanKey, key}
-                                                 : Range{at, 0, key - 1});
+    const KeyRange range = range_of(test);
+    conditions_.push_back({at, range.low, range.span});
   }
 }
 
