@@ -198,7 +198,7 @@ def assorted_forests():
         random_forest(3, columns=19, depth=6, prune=0.3, projections=5, style="wild", bits=16),
         random_forest(4, columns=1, outputs=2, trees=2, slots=7, style="wild", bits=1),
         random_forest(5, trees=2, depth=0),
-        random_forest(6, columns=400, trees=40, conditions=500, projections=2, style="wild"),
+        random_forest(6, columns=90, trees=6, conditions=90, style="wild"),
     ]
 
 

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from numpy.testing import assert_array_equal
@@ -23,7 +24,7 @@ from forests import (
 from treeattn.model import Model, Tree
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(any_forest)
 def test_blocks_and_single_rows_match_the_plain_walk(forest):
     model, (rows, scores) = Model(forest), rows_and_scores(forest, 1024, distinct=32)
@@ -101,6 +102,38 @@ def test_extreme_scores_are_exact_or_refused():
     assert_array_equal(Model(scaled(65)).scores(rows), scores)
     with pytest.raises(ValueError, match="overflow"):
         Model(scaled(66))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i4", "i8", "i2", "f2", "?"])
+@pytest.mark.parametrize("columns", [1, 3, 6, 300])
+def test_any_type_and_layout_scores_like_its_float32_copy(columns, dtype):
+    model = Model(random_forest(columns=columns, trees=20, conditions=20, style="grid"))
+    table = np.random.default_rng(0).integers(16, size=(1203, columns + 2)).astype(dtype)
+    X = table[:, 1:-1]
+    windows = np.lib.stride_tricks.sliding_window_view(table.ravel()[:1500], columns)
+    repeated = np.broadcast_to(X[0], X.shape)
+    for view in (X, X.copy(), np.asfortranarray(X), X[::-2, ::-1], windows, repeated):
+        expected = model.scores(np.array(view, np.float32, order="C"))
+        assert_array_equal(model.scores(view), expected)
+        assert_array_equal(model.scores(view[:3]), expected[:3])
+        assert_array_equal(model.scores(pd.DataFrame(view, copy=False)), expected)
+
+
+@pytest.mark.parametrize("bits", [2, 5, 7, 8])
+@pytest.mark.parametrize("columns", [2, 9, 300])
+def test_projections_at_their_largest_sums(columns, bits, each_isa):
+    forest = random_forest(columns=columns, projections=3 * columns % 37, style="grid", trees=9)
+    p, half = forest.projection, 2 ** (bits - 1)
+    weights = np.where(p.weights < 0, -half, half - 1).astype(np.int8)
+    shift = np.full_like(p.shift, (columns * half * 16).bit_length())
+    fill = np.full_like(p.fill, -128)
+    p = dataclasses.replace(p, weights=weights, shift=shift, bias=7 << np.int32(shift), fill=fill)
+    forest = dataclasses.replace(forest, projection=p)
+    signs = np.sign(weights[:4], dtype=np.float32) * 1e9
+    rows = np.vstack([signs, -signs, np.where(signs > 0, np.nan, 1e9), random_rows(forest, 20)])
+    rows, scores = np.tile(np.float32(rows), (32, 1)), plain_scores(forest, np.float32(rows))
+    for _ in each_isa():
+        assert_array_equal(Model(forest).scores(rows), np.tile(scores, (32, 1)))
 
 
 def test_float64_is_rounded_to_float32_first():

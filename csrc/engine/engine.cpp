@@ -87,8 +87,7 @@ struct Engine::State {
   State(const uint8_t* data, size_t size)
       : bytes(data, data + size), model(opened(bytes)), forest(decode(model)) {}
 
-  // Calls visit(index, row, scratch) for each row. The scratch has n_outputs words, and then the
-  // walker's.
+  // Calls visit(index, reached, room) for each row, with its leaves and room for its scores.
   template <typename Visit>
   void walk(const Rows& rows, int threads, Visit visit) const {
     const size_t words = model.n_outputs + walker.scratch_size();
@@ -98,7 +97,12 @@ struct Engine::State {
                                                                           size_t count) mutable {
         const float* pointers[kWalkedRows];
         reader.read(first, count, 0, pointers);
-        for (size_t r = 0; r < count; ++r) visit(first + r, pointers[r], scratch.get());
+        int32_t* room = reinterpret_cast<int32_t*>(scratch.get());
+        for (size_t at = 0, n; at < count; at += n) {
+          n = std::min(walker.rows_at_once(), count - at);
+          const uint32_t* reached = walker.reach(pointers + at, n, scratch.get() + model.n_outputs);
+          for (size_t r = 0; r < n; ++r) visit(first + at + r, reached + r * model.n_trees, room);
+        }
       };
     });
   }
@@ -106,9 +110,8 @@ struct Engine::State {
   // Calls visit(index, scores) for each row.
   template <typename Visit>
   void walk_scores(const Rows& rows, int threads, Visit visit) const {
-    walk(rows, threads, [&](size_t r, const float* row, uint32_t* scratch) {
-      int32_t* scores = reinterpret_cast<int32_t*>(scratch);
-      walker.score(row, scores, scratch + model.n_outputs);
+    walk(rows, threads, [&](size_t r, const uint32_t* reached, int32_t* scores) {
+      walker.score(reached, scores);
       visit(r, scores);
     });
   }
@@ -179,8 +182,8 @@ void Engine::classes(const Rows& rows, int32_t* out, int threads) const {
 }
 
 void Engine::leaves(const Rows& rows, int32_t* out, int threads) const {
-  state_->walk(rows, threads, [&](size_t r, const float* row, uint32_t* scratch) {
-    state_->walker.leaves(row, out + r * model().n_trees, scratch);
+  state_->walk(rows, threads, [&](size_t r, const uint32_t* reached, int32_t*) {
+    state_->walker.leaves(reached, out + r * model().n_trees);
   });
 }
 

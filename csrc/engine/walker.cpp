@@ -7,80 +7,82 @@
 #include "engine/keys.h"
 
 namespace treeattn {
+namespace {
+
+constexpr size_t kWalksAtOnce = 32;
 
 template <uint32_t kCount>
 using Slots = std::integral_constant<uint32_t, kCount>;
 
+}  // namespace
+
 Walker::Walker(const Forest& forest)
     : projection_(forest.projection),
       weights_(projection_.weights.begin(), projection_.weights.end()),
-      bias_(forest.bias) {
-  add_conditions(forest);
+      bias_(forest.bias),
+      rows_at_once_(kWalksAtOnce / (forest.trees.size() + 1) + 1) {
+  const std::vector<Range> conditions = ranges(forest);
   for (const Forest::Tree& tree : forest.trees) {
     for (const Forest::Node& node : tree.nodes) {
       n_slots_ = std::max(n_slots_, static_cast<uint32_t>(node.chain.size()));
     }
   }
-  cycles_ = 50.0 + 2.0 * columns_.size() + 2.0 * conditions_.size() + 0.2 * weights_.size() +
+  cycles_ = 30.0 + 2.0 * columns_.size() + 0.2 * weights_.size() +
             10.0 * (projection_.columns.size() + projection_.bias.size());
-  for (const Forest::Tree& tree : forest.trees) add_tree(tree);
+  for (const Forest::Tree& tree : forest.trees) add_tree(tree, conditions);
 }
 
-void Walker::add_conditions(const Forest& forest) {
+std::vector<Walker::Range> Walker::ranges(const Forest& forest) {
   for (const Forest::Test& test : forest.conditions) {
     if (test.kind != kProjected) columns_.push_back(test.feature);
   }
   std::sort(columns_.begin(), columns_.end());
   columns_.erase(std::unique(columns_.begin(), columns_.end()), columns_.end());
+  std::vector<Range> result;
   for (const Forest::Test& test : forest.conditions) {
     if (test.kind == kProjected) {
       const auto low = static_cast<uint32_t>(static_cast<int32_t>(test.value) + 1);
-      conditions_.push_back({test.feature, low, INT32_MAX - low});
+      result.push_back({test.feature, low, INT32_MAX - low});
       continue;
     }
     const auto place = std::lower_bound(columns_.begin(), columns_.end(), test.feature);
     const auto at = static_cast<uint32_t>(projection_.bias.size() + (place - columns_.begin()));
     const KeyRange range = range_of(test);
-    conditions_.push_back({at, range.low, range.span});
+    result.push_back({at, range.low, range.span});
   }
+  return result;
 }
 
-void Walker::add_tree(const Forest::Tree& tree) {
+void Walker::add_tree(const Forest::Tree& tree, const std::vector<Range>& conditions) {
   const auto first_node = static_cast<int32_t>(nodes_.size());
-  const auto first_leaf = static_cast<int32_t>(leaves_.size());
-  tree.nodes.empty() ? lone_leaves_.push_back(first_leaf) : roots_.push_back(first_node);
-  std::vector<uint32_t> depths(tree.nodes.size(), 1);
-  for (size_t n = 0; n < tree.nodes.size(); ++n) {
-    const std::vector<Slot>& chain = tree.nodes[n].chain;
+  const auto first_leaf = static_cast<int32_t>(values_.size() / bias_.size());
+  if (!tree.nodes.empty()) {
+    starts_.push_back({uint32_t(first_node), 0, static_cast<uint32_t>(first_leaves_.size())});
+  }
+  first_leaves_.push_back(first_leaf);
+  for (const Forest::Node& source : tree.nodes) {
     Node node{};
     for (size_t k = 0; k < n_slots_; ++k) {
-      const Slot slot = k < chain.size() ? chain[k] : Slot{0, false, false};
-      slots_.push_back(slot.condition);
-      node.negate = node.negate << 1 | slot.negate;
+      const Slot slot = k < source.chain.size() ? source.chain[k] : Slot{0, false, false};
+      const auto [key, low, span] = conditions[slot.condition];
+      slots_.push_back(slot.negate ? Range{key, low + span + 1, ~span - 1} : Range{key, low, span});
       node.boundary = node.boundary << 1 | slot.boundary;
     }
     for (const int turn : {0, 1}) {
-      const int32_t child = tree.nodes[n].children[turn];
+      const int32_t child = source.children[turn];
       node.children[turn] = child < 0 ? child - first_leaf : child + first_node;
-      if (child >= 0) depths[child] = depths[n] + 1;
     }
     nodes_.push_back(node);
   }
-  for (size_t leaf = 0; leaf <= tree.nodes.size(); ++leaf) {
-    leaves_.push_back({n_trees_, static_cast<int32_t>(leaf)});
-  }
   for (const int32_t value : tree.leaves) values_.push_back(tree.scale * value);
-  ++n_trees_;
-  longest_walk_ += depths.empty() ? 0 : *std::max_element(depths.begin(), depths.end());
-  cycles_ += std::log2(tree.nodes.size() + 1.0) * (5 + n_slots_) + 2 + 0.3 * bias_.size();
+  cycles_ += std::log2(tree.nodes.size() + 1.0) * (5 + 2 * n_slots_) + 2 + 0.3 * bias_.size();
 }
 
 size_t Walker::scratch_size() const {
-  return projection_.bias.size() + columns_.size() + projection_.columns.size() +
-         conditions_.size() + longest_walk_ + n_trees_ + 2;
+  return rows_at_once_ * (n_keys() + 4 * first_leaves_.size()) + projection_.columns.size();
 }
 
-void Walker::project(const float* row, uint32_t* keys, uint32_t* scratch) const {
+void Walker::write_keys(const float* row, uint32_t* keys, uint32_t* scratch) const {
   typedef int16_t __attribute__((may_alias)) Level;
   Level* levels = reinterpret_cast<Level*>(scratch);
   const Forest::Projection& p = projection_;
@@ -91,52 +93,55 @@ void Walker::project(const float* row, uint32_t* keys, uint32_t* scratch) const 
   for (size_t j = 0; j < projections; ++j) {
     int32_t sum = p.bias[j];
     for (size_t i = 0; i < inputs; ++i) sum += weights_[j * inputs + i] * levels[i];
-    keys[j] = sum >> p.shift[j];
+    *keys++ = sum >> p.shift[j];
   }
+  for (const uint32_t column : columns_) *keys++ = key_of(row[column]);
 }
 
-// All trees advance together through one queue, so their loads overlap.
+// All walks take a step in turn, and those that reach a leaf drop out.
 template <typename Count>
-void Walker::descend(Count n_slots, const uint32_t* holds, uint32_t* queue,
+void Walker::descend(Count n_slots, const uint32_t* keys, Walk* walks, Walk* end,
                      uint32_t* reached) const {
   const Node* nodes = nodes_.data();
-  const uint32_t* slots = slots_.data();
-  for (uint32_t* tail = std::copy(roots_.begin(), roots_.end(), queue); queue != tail; ++queue) {
-    const size_t at = *queue;
-    uint64_t z = 0;
-    for (size_t k = 0; k < n_slots; ++k) z = 2 * z + holds[slots[at * n_slots + k]];
-    const int32_t child = nodes[at].children[(z ^ nodes[at].negate) >= nodes[at].boundary];
-    const uint32_t is_leaf = static_cast<uint32_t>(child) >> 31;
-    *tail = child;
-    tail += 1 - is_leaf;
-    *reached = ~child;
-    reached += is_leaf;
+  const Range* slots = slots_.data();
+  for (Walk* kept = walks; end != walks; end = kept, kept = walks) {
+    for (const Walk* next = walks; next != end; ++next) {
+      const Walk walk = *next;
+      const uint32_t* own = keys + walk.keys;
+      const Range* slot = slots + size_t{walk.node} * n_slots;
+      uint64_t z = 0;
+      for (size_t k = 0; k < n_slots; ++k) {
+        z += z + (own[slot[k].key] - slot[k].low <= slot[k].span);
+      }
+      const auto child = uint32_t(nodes[walk.node].children[z >= nodes[walk.node].boundary]);
+      reached[walk.result] = ~child;
+      *kept = {child, walk.keys, walk.result};
+      kept += ~child >> 31;
+    }
   }
 }
 
-// Returns one leaf of each tree, in no particular order.
-const uint32_t* Walker::reach(const float* row, uint32_t* scratch) const {
+const uint32_t* Walker::reach(const float* const* rows, size_t count, uint32_t* scratch) const {
+  const size_t trees = first_leaves_.size();
   uint32_t* keys = scratch;
-  uint32_t* holds = keys + projection_.bias.size() + columns_.size();
-  uint32_t* queue = holds + conditions_.size();
-  uint32_t* reached = queue + longest_walk_ + 1;
-  project(row, keys, reached + n_trees_ + 1);
-  uint32_t* key = keys + projection_.bias.size();
-  for (const uint32_t column : columns_) *key++ = key_of(row[column]);
-  uint32_t* hold = holds;
-  for (const Range range : conditions_) *hold++ = keys[range.key] - range.low <= range.span;
-
-  uint32_t* rest = std::copy(lone_leaves_.begin(), lone_leaves_.end(), reached);
+  uint32_t* reached = keys + count * n_keys();
+  Walk* walks = reinterpret_cast<Walk*>(reached + count * trees);
+  Walk* end = walks;
+  for (size_t r = 0; r < count; ++r) {
+    write_keys(rows[r], keys + r * n_keys(), reached + 4 * count * trees);
+    std::copy(first_leaves_.begin(), first_leaves_.end(), reached + r * trees);
+    const auto own = static_cast<uint32_t>(r * n_keys()), first = static_cast<uint32_t>(r * trees);
+    for (const Walk start : starts_) *end++ = {start.node, own, first + start.result};
+  }
   const auto unrolled = [&](auto... counts) {
-    return ((n_slots_ == counts && (descend(counts, holds, queue, rest), true)) || ...);
+    return ((n_slots_ == counts && (descend(counts, keys, walks, end, reached), true)) || ...);
   };
   unrolled(Slots<1>(), Slots<2>(), Slots<3>(), Slots<4>(), Slots<5>(), Slots<6>(), n_slots_);
   return reached;
 }
 
-void Walker::score(const float* row, int32_t* __restrict scores, uint32_t* scratch) const {
-  const uint32_t* reached = reach(row, scratch);
-  const size_t outputs = bias_.size(), trees = n_trees_;
+void Walker::score(const uint32_t* reached, int32_t* __restrict scores) const {
+  const size_t outputs = bias_.size(), trees = first_leaves_.size();
   const int32_t* values = values_.data();
   std::copy(bias_.begin(), bias_.end(), scores);
   if (outputs == 1) {
@@ -148,10 +153,8 @@ void Walker::score(const float* row, int32_t* __restrict scores, uint32_t* scrat
   }
 }
 
-void Walker::leaves(const float* row, int32_t* leaves, uint32_t* scratch) const {
-  const uint32_t* reached = reach(row, scratch);
-  for (size_t t = 0; t < n_trees_; ++t)
-    leaves[leaves_[reached[t]].tree] = leaves_[reached[t]].index;
+void Walker::leaves(const uint32_t* reached, int32_t* leaves) const {
+  for (size_t t = 0; t < first_leaves_.size(); ++t) leaves[t] = reached[t] - first_leaves_[t];
 }
 
 }  // namespace treeattn

@@ -1,4 +1,4 @@
-// Walks one row at a time over unpacked arrays, without a branch that depends on the row. It
+// Walks a few rows at a time over unpacked arrays, without a branch that depends on a row. It
 // serves batches too small for a block, and trees so large that visiting every node costs more.
 #pragma once
 
@@ -13,16 +13,21 @@ class Walker {
  public:
   explicit Walker(const Forest& forest);
 
-  // The 32-bit words of working memory that `score` and `leaves` need.
+  // How many rows are worth walking together, so that their loads overlap.
+  size_t rows_at_once() const { return rows_at_once_; }
+
+  // The 32-bit words of working memory that `reach` needs.
   size_t scratch_size() const;
 
   // About how many cycles a row takes.
   double cycles() const { return cycles_; }
 
-  void score(const float* row, int32_t* scores, uint32_t* scratch) const;
+  // Returns [count, trees], within the scratch: the leaves reached, counted over all trees.
+  const uint32_t* reach(const float* const* rows, size_t count, uint32_t* scratch) const;
 
-  // The leaf reached in each tree, counted within that tree.
-  void leaves(const float* row, int32_t* leaves, uint32_t* scratch) const;
+  // These two take one row of that result. `leaves` counts each within its tree.
+  void score(const uint32_t* reached, int32_t* scores) const;
+  void leaves(const uint32_t* reached, int32_t* leaves) const;
 
  private:
   // Holds where keys[key] - low <= span, modulo 2^32.
@@ -30,35 +35,36 @@ class Walker {
     uint32_t key, low, span;
   };
 
-  // Goes right where its slots, read as a number and negated, are at least the boundary.
+  // Goes right where its slots, read as a number, are at least the boundary.
   struct Node {
-    uint64_t negate, boundary;
+    uint64_t boundary;
     int32_t children[2];
   };
 
-  struct Leaf {
-    uint32_t tree;
-    int32_t index;
+  // One row on its way through one tree.
+  struct Walk {
+    uint32_t node, keys, result;
   };
 
-  void add_conditions(const Forest& forest);
-  void add_tree(const Forest::Tree& tree);
-  void project(const float* row, uint32_t* keys, uint32_t* levels) const;
-  const uint32_t* reach(const float* row, uint32_t* scratch) const;
+  std::vector<Range> ranges(const Forest& forest);
+  void add_tree(const Forest::Tree& tree, const std::vector<Range>& conditions);
+  void write_keys(const float* row, uint32_t* keys, uint32_t* scratch) const;
+  size_t n_keys() const { return projection_.bias.size() + columns_.size(); }
 
   template <typename Count>
-  void descend(Count n_slots, const uint32_t* holds, uint32_t* queue, uint32_t* reached) const;
+  void descend(Count n_slots, const uint32_t* keys, Walk* walks, Walk* end,
+               uint32_t* reached) const;
 
   Forest::Projection projection_;
   std::vector<int16_t> weights_;
   std::vector<uint32_t> columns_;  // whose keys follow those of the projections
-  std::vector<Range> conditions_;
   std::vector<Node> nodes_;
-  std::vector<uint32_t> slots_;  // [nodes, n_slots_]
-  std::vector<uint32_t> roots_, lone_leaves_;
-  std::vector<Leaf> leaves_;
+  std::vector<Range> slots_;  // [nodes, n_slots_]
+  std::vector<Walk> starts_;
+  std::vector<uint32_t> first_leaves_;
   std::vector<int32_t> values_, bias_;
-  uint32_t n_slots_ = 1, n_trees_ = 0, longest_walk_ = 0;
+  uint32_t n_slots_ = 1;
+  size_t rows_at_once_;
   double cycles_ = 0;
 };
 

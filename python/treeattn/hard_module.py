@@ -47,8 +47,10 @@ class HardModule(nn.Module):
                 f"but is {x.dtype} of shape {list(x.shape)}"
             )
         columns = x[..., 1] > x[..., 0] if beliefs else x.detach()
-        rows = columns.unsqueeze(0).flatten(0, -2)
-        scores = ops.native.predict(rows, self.model, self.out_features)
+        predict = ops.native.predict.default
+        if columns.dim() == 2:
+            return predict(columns, self.model, self.out_features)
+        scores = predict(columns.unsqueeze(0).flatten(0, -2), self.model, self.out_features)
         return scores.reshape(*columns.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
