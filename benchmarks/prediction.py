@@ -1,67 +1,40 @@
 """Times Model.predict on one thread, from floats to labels, beside rivals of equal accuracy."""
 
-import time
 from functools import partial
+from pprint import pprint
 
 import numpy as np
 
-from inference import boosting, mlp, same_trees
-from inference.boosting import Predict
+from inference import boosting, interfaces, mlp, same_trees, shapes
 from inference.cases import Case, Table, cases, parse_arguments, summary
+from inference.timing import ROWS, batch_ns, call_us, repeated
 from record import record
 from treeattn import _engine
 from treeattn.model import Model
 
-ROWS = 100_000
 TRIAL_ROWS = 2_000  # every rival is timed on these, and those near the fastest on all rows
 SAME_SHAPES = ((64, 4), (16, 8))  # trees and depth
 
 
-def seconds(call: partial) -> float:
-    """The fastest call in a third of a second, or a single slow one."""
-    times: list[float] = []
-    while sum(times) < 0.3:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def batch_ns(predict: Predict, rows: np.ndarray, count: int = ROWS) -> float:
-    many = np.resize(rows, (count, rows.shape[1]))
-    return round(seconds(partial(predict, many)) / count * 1e9, 1)
-
-
-def row_us(predict: Predict, rows: np.ndarray) -> float:
-    """Each call has another row, so that no branch predictor learns the path."""
-    singles = list(rows[:1000, None])
-    return round(
-        seconds(partial(lambda: [predict(row) for row in singles])) * 1e6 / len(singles), 2
-    )
-
-
-def against_boosting(case: Case, reuse: bool) -> list[dict]:
+def against_boosting(case: Case) -> list[dict]:
     table, entries = case.table, []
-    for model, needed, timed in boosting.contenders(case, reuse):
-        for runtime, predict in boosting.runtimes(table, model, timed).items():
-            points = table.points(
-                predict(table.x_test[:TRIAL_ROWS]).ravel(), table.y_test[:TRIAL_ROWS]
-            )
+    trial = table.x_test[:TRIAL_ROWS]
+    for model, rounds in boosting.contenders(case):
+        for runtime, predict in boosting.runtimes(table, model, rounds).items():
             entry = {
                 "model": model.name,
-                "rounds": needed,
-                "timed_rounds": timed,
-                "points": model.curve[needed - 1],
+                "rounds": rounds,
+                "points": model.curve[rounds - 1],
                 "runtime": runtime,
-                "trial_points": points,
-                "trial_ns": batch_ns(predict, table.x_test, TRIAL_ROWS),
-                "row_us": row_us(predict, table.x_test),
+                "trial_points": table.points(predict(trial).ravel(), table.y_test[:TRIAL_ROWS]),
+                "trial_ns": batch_ns(predict, trial),
+                "row_us": call_us(predict, table.x_test),
             }
             entries.append((entry, predict))
-    fastest = min(entry["trial_ns"] for entry, _ in entries)
+    fastest, rows = min(entry["trial_ns"] for entry, _ in entries), repeated(table.x_test)
     for entry, predict in entries:
         if entry["trial_ns"] < 2 * fastest:
-            entry["ns"] = batch_ns(predict, table.x_test)
+            entry["ns"] = batch_ns(predict, rows)
     return [entry for entry, _ in entries]
 
 
@@ -77,8 +50,8 @@ def against_mlp(case: Case) -> dict:
     return {
         "hidden": network.hidden,
         "points": network.points,
-        "ns": min(batch_ns(partial(predict, step=step), rows) for step in (1024, ROWS)),
-        "row_us": row_us(lambda row: session.run(None, {"rows": row}), rows),
+        "ns": min(batch_ns(partial(predict, step=step), repeated(rows)) for step in (1024, ROWS)),
+        "row_us": call_us(lambda row: session.run(None, {"rows": row}), rows),
     }
 
 
@@ -94,18 +67,16 @@ def on_the_same_trees(table: Table, n_trees: int, depth: int) -> dict:
         "table": table.name,
         "trees": n_trees,
         "depth": depth,
-        "ns": batch_ns(partial(model.predict, threads=1), rows),
-        "tl2cgen_ns": batch_ns(lambda batch: table.decide(rival(batch)), rows),
+        "ns": batch_ns(partial(model.predict, threads=1), repeated(rows)),
+        "tl2cgen_ns": batch_ns(lambda batch: table.decide(rival(batch)), repeated(rows)),
     }
 
 
-def measure(case: Case, reuse: bool) -> dict:
-    ours = partial(case.model.predict, threads=1)
+def measure(case: Case) -> dict:
     result = case.describe() | {
-        "ns": batch_ns(ours, case.rows),
-        "all_threads_ns": batch_ns(case.model.predict, case.rows),
-        "row_us": row_us(case.model.predict, case.rows),
-        "boosting": against_boosting(case, reuse),
+        "ns": batch_ns(partial(case.model.predict, threads=1), repeated(case.rows)),
+        "row_us": call_us(case.model.predict, case.rows),
+        "boosting": against_boosting(case),
         "mlp": against_mlp(case),
     }
     rivals = result["boosting"]
@@ -117,21 +88,25 @@ def measure(case: Case, reuse: bool) -> dict:
     return result | {"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}}
 
 
-def main() -> None:
-    parser = parse_arguments(__doc__)
-    parser.add_argument("--reuse", action="store_true", help="time cached rivals of fewer rounds")
-    options = parser.parse_args()
-    models, same = [], {}
-    for case in cases(options):
-        models.append(measure(case, options.reuse))
-        print({key: value for key, value in models[-1].items() if key != "boosting"}, flush=True)
-        if case.table.name not in same:
-            same[case.table.name] = [on_the_same_trees(case.table, *shape) for shape in SAME_SHAPES]
-    same_trees_ = [entry for entries in same.values() for entry in entries]
+def rivals(all_cases: list[Case]) -> dict:
+    models = [measure(case) for case in all_cases]
+    same = [on_the_same_trees(case.table, *shape) for case in all_cases for shape in SAME_SHAPES]
     ratios = {name: summary([m["ratios"][name] for m in models]) for name in models[0]["ratios"]}
-    ratios["same_trees"] = summary([entry["tl2cgen_ns"] / entry["ns"] for entry in same_trees_])
-    print(ratios)
-    results = {"ratios": ratios, "models": models, "same_trees": same_trees_}
+    ratios["same_trees"] = summary([entry["tl2cgen_ns"] / entry["ns"] for entry in same])
+    return {"ratios": ratios, "models": models, "same_trees": same}
+
+
+def main() -> None:
+    parts = {
+        "rivals": lambda: rivals(list(cases(options))),
+        "interfaces": lambda: {c.table.name: interfaces.through_each(c) for c in cases(options)},
+        "shapes": lambda: list(map(shapes.measure, shapes.SHAPES)),
+    }
+    parser = parse_arguments(__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
+    options = parser.parse_args()
+    results = {part: parts[part]() for part in options.parts}
+    pprint(results, sort_dicts=False, width=200)
     record(options.out, {"instruction_set": _engine.instruction_set()} | results)
 
 

@@ -1,7 +1,6 @@
 """LightGBM models of a given accuracy, and the three runtimes that compile them."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +15,7 @@ from onnxmltools.convert.common.data_types import FloatTensorType
 
 from inference.cases import Case, Table
 from inference.mlp import onnx_session
-
-Predict = Callable[[np.ndarray], np.ndarray]
+from inference.timing import Predict
 
 # Leaves and learning rate. A high rate needs fewer trees, and a low one reaches further.
 SETTINGS = ((4, 0.5), (8, 0.3), (16, 0.3), (31, 0.2), (31, 0.1), (63, 0.1), (127, 0.1))
@@ -85,22 +83,12 @@ def _counts(tree: str) -> tuple[int, int]:
     return sum(map(int, counts)), len(counts)
 
 
-def contenders(case: Case, reuse: bool) -> list[tuple[Boosted, int, int]]:
-    """Models of equal accuracy, each with the rounds it needs and the rounds to time.
-
-    With `reuse`, an earlier build of fewer rounds stands in, which can only be faster.
-    """
+def contenders(case: Case) -> list[tuple[Boosted, int]]:
+    """The models of equal accuracy with the shortest walks, each with the rounds it needs."""
     models = ladder(case.table)
     needed = [(models[index], at + 1) for index, at in case.needed([m.curve for m in models])]
     needed.sort(key=lambda pair: pair[0].steps[pair[1] - 1])
-    chosen = [needed[0], *(pair for pair in needed[1:3] if pair[0].nodes[pair[1] - 1] < SMALL)]
-
-    def built(model: Boosted, rounds: int) -> int:
-        folders = case.table.cache.glob(f"{model.name}/*/onnx")
-        earlier = [int(path.parent.name) for path in folders] if reuse else []
-        return max((count for count in earlier if count <= rounds), default=rounds)
-
-    return [(model, rounds, built(model, rounds)) for model, rounds in chosen]
+    return [needed[0], *(pair for pair in needed[1:3] if pair[0].nodes[pair[1] - 1] < SMALL)]
 
 
 def runtimes(table: Table, model: Boosted, rounds: int) -> dict[str, Predict]:

@@ -15,8 +15,8 @@ from sklearn.metrics import r2_score
 import treeattn
 from treeattn.model import Model, to_rows, write_atomically
 
-TABLES = ("letter", "magic", "adult", "mnist", "california")
 REGRESSIONS = ("california", "abalone")
+MAX_BYTES = {"letter": 4096, "magic": 4096, "adult": 4096, "mnist": 16384, "california": 4096}
 TOLERANCE = 0.3  # points of accuracy, or hundredths of R2
 
 
@@ -63,7 +63,7 @@ class Table:
 @dataclass
 class Case:
     table: Table
-    max_bytes: int
+    named: Model
     model: Model  # without its schema, so that like the rivals it takes codes and gives codes
     rows: np.ndarray
     points: float
@@ -71,7 +71,6 @@ class Case:
     def describe(self) -> dict:
         return {
             "table": self.table.name,
-            "max_bytes": self.max_bytes,
             "bytes": self.model.nbytes,
             "trees": len(self.model.forest.trees),
             "nodes": self.model.n_nodes,
@@ -95,12 +94,10 @@ def parse_arguments(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="has tables/NAME.{train,test}.csv.gz and mnist.npz")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--cache", type=Path, default=Path("build/benchmarks"), help="for rivals")
     parser.add_argument(
-        "--models", type=Path, help="has TABLE-BYTES.model; without it, they are fitted"
+        "--cache", type=Path, default=Path("build/benchmarks"), help="keeps all trained models"
     )
-    parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
-    parser.add_argument("--bytes", nargs="+", type=int, default=[4096, 16384])
+    parser.add_argument("--tables", nargs="+", default=list(MAX_BYTES), choices=MAX_BYTES)
     return parser
 
 
@@ -119,19 +116,16 @@ def load_table(data: Path, name: str, cache: Path) -> Table:
 def cases(options: argparse.Namespace) -> Iterator[Case]:
     for name in options.tables:
         table = load_table(options.data, name, options.cache)
-        for max_bytes in options.bytes:
-            model = _model(table, max_bytes, options.models)
-            if model is None:
-                print(f"skipping {name}-{max_bytes}.model, which is not in {options.models}")
-                continue
-            rows = np.ascontiguousarray(to_rows(table.frames[1], model.schema))
-            points = table.points(model.predict(table.frames[1]), table.targets[1])
-            yield Case(table, max_bytes, Model(model.forest), rows, points)
+        path = table.cache / "treeattn.model"
+        if not path.exists():
+            _fit(table).save(path)
+        model = Model.load(path)
+        rows = np.ascontiguousarray(to_rows(table.frames[1], model.schema))
+        points = table.points(model.predict(table.frames[1]), table.targets[1])
+        yield Case(table, model, Model(model.forest), rows, points)
 
 
-def _model(table: Table, max_bytes: int, folder: Path | None) -> Model | None:
-    if folder is not None:
-        path = folder / f"{table.name}-{max_bytes}.model"
-        return Model.load(path) if path.exists() else None
+def _fit(table: Table) -> Model:
     kind = treeattn.TreeAttentionRegressor if table.regression else treeattn.TreeAttentionClassifier
-    return kind(max_bytes=max_bytes, random_state=0).fit(table.frames[0], table.targets[0]).model_
+    estimator = kind(max_bytes=MAX_BYTES[table.name], random_state=0)
+    return estimator.fit(table.frames[0], table.targets[0]).model_
