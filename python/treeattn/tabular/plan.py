@@ -41,6 +41,7 @@ class Plan:
     depth: int
     slots: int
     leaf_bits: int
+    shaken: bool = False  # whether training adds noise to the columns too, and more to projections
     members: int = 1  # layers of this shape, which train apart
     steps: int = 0
     batch: int = 256
@@ -97,12 +98,12 @@ class Planner:
             return [Front.COLUMNS]
         return [Front.COLUMNS, Front.BOTH, *noisy]
 
-    def final(self, front: Front, nodes: float, node_bytes: float, alone: bool = False) -> Plan:
-        """As near to `nodes` as the rows, the work and the budget allow, as many times as they do.
+    def final(self, pilot: Plan, growth: float, node_bytes: float, alone: bool = False) -> Plan:
+        """The pilot grown as the rows, the work and the budget allow, as many times as they do.
 
-        `node_bytes` is what a node of a pilot took after pruning.
+        `node_bytes` is what a node of the pilot took after pruning.
         """
-        nodes = round(min(nodes, max(len(self.data) / 4, 56)))
+        front, nodes = pilot.front, round(min(growth * pilot.nodes, max(len(self.data) / 4, 56)))
         while nodes > 56 and self._step_work(self._shape(front, nodes)) * _LEAST_STEPS > self.work:
             nodes = int(nodes / 1.1)
         plan = self._within_budget(front, nodes)
@@ -112,7 +113,7 @@ class Planner:
         room = math.inf if self.max_bytes is None else self.max_bytes / (node_bytes * plan.nodes)
         members = 1 if alone else int(max(min(steps / enough, room / 1.1, _MOST_MEMBERS), 1))
         steps = np.clip(steps / members, least, enough * (2.5 if members == 1 and not alone else 1))
-        return self._scheduled(replace(plan, members=members), steps)
+        return self._scheduled(replace(plan, members=members, shaken=pilot.shaken), steps)
 
     def pilot(self, front: Front, nodes: int) -> Plan:
         """A short run of a small forest."""

@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 
 from treeattn.codes import Codes
 from treeattn.layer import TreeAttention
-from treeattn.model import Task
+from treeattn.model import Kind, Task
 from treeattn.model.rows import levels
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.plan import Plan
@@ -15,6 +15,8 @@ from treeattn.tabular.projector import Projector
 from treeattn.training.history import History
 from treeattn.training.loop import shuffled, train
 from treeattn.training.recipe import Rates, Recipe
+
+_SHAKE = 0.08  # the noise on a column of numbers, as a share of its bins
 
 
 class Encoded:
@@ -28,6 +30,10 @@ class Encoded:
         self.codes = tensor(*(plan.encoder.codes(block.rows) for block in data.blocks()))
         if plan.projections:
             self.levels = tensor(*(levels(plan.inputs, block.rows) for block in data.blocks()))
+        groups = plan.encoder.groups
+        ordered = [g.kind == Kind.ABOVE and not data.categorical[g.column] for g in groups]
+        self.highest = tensor(np.array([len(group.values) for group in groups], np.float32))
+        self.deviations = _SHAKE * (self.highest + 1) * tensor(np.array(ordered, bool))
         self.target = tensor(data.target)
         self.weight = None if (data.weight == 1).all() else tensor(data.weight)
 
@@ -57,14 +63,20 @@ class Run:
 
     def _loss(self, batch: Tensor) -> Tensor:
         rows = self.rows
-        x = Codes(rows.codes.index_select(0, batch), rows.ranges)
+        codes, position = rows.codes.index_select(0, batch), None
+        if self.plan.shaken:
+            codes = self._noisy(codes + 0.5, rows.deviations, rows.highest)
         if self.projector:
             position = self.projector(rows.levels.index_select(0, batch))
-            noise = torch.empty_like(position).normal_(0, self.plan.jitter, generator=self.noise)
-            own = noise.add_(position.detach()).clamp_(0, self.plan.cuts).byte()
-            x = Codes(torch.cat([own, x.codes], 1), rows.ranges, position)
+            deviation = self.plan.jitter + 0.2 * self.plan.shaken
+            codes = torch.cat([self._noisy(position.detach(), deviation, self.plan.cuts), codes], 1)
+        x = Codes(codes, rows.ranges, position)
         weight = None if rows.weight is None else rows.weight[batch]
         return self.layer.loss(x.bits() if self.as_bits else x, rows.target[batch], weight)
+
+    def _noisy(self, position: Tensor, deviation: Tensor | float, highest: Tensor | int) -> Tensor:
+        noise = torch.empty_like(position).normal_(generator=self.noise)
+        return noise.mul_(deviation).add_(position).clamp_(min=0).clamp_(max=highest).byte()
 
     def _layer(self, data: Dataset) -> TreeAttention:
         plan, many = self.plan, data.task == Task.CLASSES and data.outputs > 1

@@ -1,7 +1,8 @@
 """Short pilot runs choose what the slots read and how large the forest is; one long run follows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from treeattn.training.seeds import derive
 
 _PILOT_NODES = 336
 _SOLVED = 1e-3  # an error that leaves nothing to gain
+_NOISE_HANDICAP = 1.15  # noise slows learning, which costs a short run more than a long one
 _GROWTH = ((0.15, math.inf), (0.04, 2), (-0.02, 1), (-math.inf, 1 / 3))  # by a pilot's gain
 _CHECKS = (0.2, 0.4, 0.6, 0.8)  # the progress at which the history gets the hard model's score
 JOIN_AT = 0.7  # the progress at which held-out rows join the training
@@ -45,6 +47,7 @@ class Result:
 class _Trial:
     plan: Plan
     error: float
+    memorises: bool  # whether it errs far less on its training rows
     node_bytes: float  # after pruning, for each node of the plan
 
 
@@ -94,28 +97,33 @@ class Search:
 
     def _choose(self) -> Plan:
         planner = self.planner
-        fronts = planner.fronts()
-        trials = [self._pilot(planner.pilot(front, _PILOT_NODES)) for front in fronts]
-        best = min(trials, key=lambda trial: trial.error)
-        if best.plan.nodes < _PILOT_NODES / 2:
-            return planner.final(best.plan.front, _PILOT_NODES, best.node_bytes)
-        small = self._pilot(planner.pilot(best.plan.front, best.plan.nodes // 3))
+        trials = [self._pilot(planner.pilot(front, _PILOT_NODES)) for front in planner.fronts()]
+        best = plain = min(trials, key=attrgetter("error"))
+        if plain.memorises and plain.error > _SOLVED and not self.data.categorical.all():
+            shaken = self._pilot(replace(plain.plan, shaken=True))
+            best = shaken if shaken.error < _NOISE_HANDICAP * plain.error else plain
+        if plain.plan.nodes < _PILOT_NODES / 2:
+            return planner.final(best.plan, 1, best.node_bytes, alone=best.error < _SOLVED)
+        small = self._pilot(planner.pilot(plain.plan.front, plain.plan.nodes // 3))
         if small.error < _SOLVED:
-            return planner.final(best.plan.front, small.plan.nodes, small.node_bytes, alone=True)
+            return planner.final(small.plan, 1, small.node_bytes, alone=True)
         # What a threefold size has gained tells what more will.
-        gain = 1 - best.error / small.error
+        gain = 1 - plain.error / small.error
         growth = next(growth for least, growth in _GROWTH if gain > least)
-        return planner.final(best.plan.front, growth * best.plan.nodes, best.node_bytes)
+        return planner.final(best.plan, growth, best.node_bytes)
 
     def _pilot(self, plan: Plan) -> _Trial:
         data = self.data[: min(self.known, plan.steps * plan.batch)]
         committee = Committee(plan, data, derive(self.settings.seed, 0), self.settings.device)
-        with self._bar(plan.steps, f"trying {plan.trees} trees on {plan.front.value}") as bar:
+        label = f"trying {plan.trees} trees on {plan.front.value}{', with noise' * plan.shaken}"
+        with self._bar(plan.steps, label) as bar:
             committee.train(len(data), 1, bar)
             forest = committee.forest(len(data), plan.sweeps, self.budget)
             verdict = judge(forest, self.valid)
             bar.set_postfix_str(f"{data.metric} {verdict.score:.4f}")
-        return _Trial(plan, max(verdict.error, _SOLVED / 2), self.budget.size(forest) / plan.nodes)
+        memorises = judge(forest, data[:5000]).error < verdict.error / 3
+        node_bytes = self.budget.size(forest) / plan.nodes
+        return _Trial(plan, max(verdict.error, _SOLVED / 2), memorises, node_bytes)
 
     def _bar(self, steps: int, label: str) -> tqdm:
         return progress_bar(steps, self.settings.verbose, label)
