@@ -22,7 +22,7 @@ class Chains {
       : slots_(slots), last_(count - 1), first_node_(first_node), rows_(tile.padded_rows()) {}
 
   void forward(SlotLines yes, const Branches& branches) const {
-    const Slot<Vec> last = slots_[last_];
+    const Slot<Vec> last = in_registers(slots_[last_]);
     for (int64_t r = 0; r < rows_; r += kLanes) {
       Vec right[kLanes];
 #pragma GCC unroll 16
@@ -65,7 +65,7 @@ class Chains {
       const int count = std::min<int64_t>(kStrip, rows_ - r);
       get(grad_branches, r, count, grad);
       for (int k = last_; k > 0; --k) {
-        const Slot<Vec> slot = slots_[k];
+        const Slot<Vec> slot = in_registers(slots_[k]);
         const Vec* y = yes[k] + r;
         if (k == last_) {
           each_row(count, [&](int j) { rest[k - 1][j] = last_verdict(slot, y[j]); });
@@ -106,33 +106,47 @@ class Chains {
 
   void backward(SlotLines no, SlotLines yes, const Branches& grad_branches, SlotLines grad_y,
                 Moments<Vec>* moments) const {
-    Belief<Vec> rest[kMaxSlots][kLanes];
-    Vec grad[kLanes];
+    Vec rest_no[kMaxSlots][kStrip], rest_yes[kMaxSlots][kStrip], grad[kStrip];
     Moments<Vec> sums[kMaxSlots];
     std::fill_n(sums, last_ + 1, Moments<Vec>{});
-    std::fill_n(rest[last_], kLanes, Belief<Vec>{Vec{}, splat(1)});
-    for (int64_t r = 0; r < rows_; r += kLanes) {
-      get(grad_branches, r, kLanes, grad);
+    std::fill_n(rest_no[last_], kStrip, Vec{});
+    std::fill_n(rest_yes[last_], kStrip, splat(1));
+    for (int64_t r = 0; r < rows_; r += kStrip) {
+      const int count = std::min<int64_t>(kStrip, rows_ - r);
+      get(grad_branches, r, count, grad);
       for (int k = last_; k > 0; --k) {
-        const Slot<Vec> slot = slots_[k];
-        each_row(kLanes, [&](int j) {
-          rest[k - 1][j] = compare(slot, {no[k][r + j], yes[k][r + j]}, rest[k][j]);
-        });
+        const Slot<Vec> slot = in_registers(slots_[k]);
+        const Vec *y_no = no[k] + r, *y_yes = yes[k] + r;
+        for (int j = 0; j < count; ++j) {
+          const Belief<Vec> verdict =
+              compare(slot, {y_no[j], y_yes[j]}, {rest_no[k][j], rest_yes[k][j]});
+          rest_no[k - 1][j] = verdict.no, rest_yes[k - 1][j] = verdict.yes;
+        }
       }
       for (int k = 0; k <= last_; ++k) {
-        const Slot<Vec> slot = slots_[k];
-        Moments<Vec> s = sums[k];
-        each_row(kLanes, [&](int j) {
-          grad_y[k][r + j] =
-              compare_backward(slot, {no[k][r + j], yes[k][r + j]}, rest[k][j], grad[j], s);
-        });
-        sums[k] = s;
+        const Slot<Vec> slot = in_registers(slots_[k]);
+        const Vec *y_no = no[k] + r, *y_yes = yes[k] + r;
+        Vec* to = grad_y[k] + r;
+        Moments<Vec> s{};
+        for (int j = 0; j < count; ++j)
+          to[j] = compare_backward(slot, {y_no[j], y_yes[j]}, {rest_no[k][j], rest_yes[k][j]},
+                                   grad[j], s);
+        add(s, sums[k]);
       }
     }
     for (int k = 0; k <= last_; ++k) add(sums[k], moments[k]);
   }
 
  private:
+  // GCC would copy the struct through memory, in pieces smaller than a vector.
+  TREEATTN_INLINE static Slot<Vec> in_registers(const Slot<Vec>& s) {
+    return {{s.negate.no, s.negate.yes},
+            {s.boundary.no, s.boundary.yes},
+            {s.win[0], s.win[1]},
+            {s.tie[0], s.tie[1]},
+            {s.lose[0], s.lose[1]}};
+  }
+
   TREEATTN_INLINE static Vec slope(const Vec (&given)[2]) { return given[1] - given[0]; }
 
   // `compare_yes` where the rest is certainly true.
@@ -146,6 +160,7 @@ class Chains {
   }
 
   TREEATTN_INLINE static void add(const Moments<Vec>& sums, Moments<Vec>& to) {
+#pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) to.at[i / 2][i % 2] += sums.at[i / 2][i % 2];
   }
 
