@@ -54,7 +54,7 @@ def test_a_rows_path_is_marked():
         "`weight (g)` > 900",
         "or (width > 7.1",
         "and colour != 'red')",
-        "'apple': +2, 'melon': +0.5, 'cherry': +0",
+        "'apple': +1.5",
     ]
 
 

@@ -52,9 +52,10 @@ def bit_model(seed, inputs, depth, slots):
 
 def test_rules_use_the_users_names():
     assert fruit_model().rules().split("\n\n")[1:] == [
+        "# Each tree adds points to the score. A point is 0.5 in a logit.\n"
         "score = {'apple': 0, 'cherry': 0, 'melon': 0}",
         """\
-# tree 0
+# tree 0: 74% of the trees' spread
 if `weight (g)` > 20:
     if `weight (g)` > 900 or (width > 7.1 and colour != 'red'):
         score += {'melon': 5}
@@ -63,7 +64,7 @@ if `weight (g)` > 20:
 else:
     score += {'cherry': 6}""",
         """\
-# tree 1
+# tree 1: 26% of the trees' spread
 if colour == 'red':
     score += {'apple': 1, 'cherry': 1}
 else:

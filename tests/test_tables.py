@@ -206,6 +206,15 @@ def test_no_row_is_lost_or_repeated_when_line_ends_change_late(read, monkeypatch
     assert read(long + "7,fine,1\r\n8,fine,0\r\n").X["x"].tolist() == [*range(30_000)] * 10 + [7, 8]
 
 
+@pytest.mark.parametrize(
+    "date",
+    ["04/03/2021", "3/4/21 9:30", "2021/03/04", "04.03.2021", "4 Mar 2021", "March 4, 2021"],
+)
+def test_dates_in_another_order_do_not_become_categories(read, date):
+    with pytest.raises(ValueError, match=r"column 'day' holds .*year-month-day"):
+        read(f'day,x,y\n"{date}",1,a\n"{date}",2,b\n')
+
+
 def test_a_hash_starts_no_comment_and_an_apostrophe_no_quote(read):
     assert columns(read("a,y\n#x,'s\n#y,t'\nz,u\n")) == {
         "a": ["#x", "#y", "z"],
@@ -261,7 +270,7 @@ def test_numbers_become_categories_only_when_asked(read):
 
 def test_a_column_that_starts_empty_gets_its_kind_from_later_rows(read):
     examples = read("a,b,c,y\n" + ",,,0\n" * 200 + "1.5,red,,1\n")
-    assert examples.X.dtypes.astype(str).tolist() == ["float64", "category", "float64"]
+    assert examples.X.dtypes.astype(str).tolist() == ["float64", "category", "category"]
 
 
 def test_dates_are_seconds_in_csv_and_parquet(read):

@@ -142,7 +142,8 @@ def _task(train: Examples, chosen: bool) -> str:
         text, other = f"classification of {train.y.name!r} into {distinct:,} classes", "regress"
     else:
         text, other = f"regression on {train.y.name!r}", "classify"
-    arguable = train.y.dtype.kind == "i" if train.classify else (train.y % 1 == 0).all()
+    whole = train.y.dtype.kind == "i" if train.classify else (train.y % 1 == 0).all()
+    arguable = whole and distinct <= 1000
     return text + (f" (--task {other} changes that)" if chosen and arguable else "")
 
 

@@ -1,11 +1,10 @@
 """`treeattn predict`: streams rows through a model and into CSV."""
 
-import csv
 import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from treeattn.cli.options import Reading, check_output
 from treeattn.model import Model, Task, open_atomically
 
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*([eE][+-]?\d+)?$)")
+_NEEDS_QUOTES = re.compile('[,"\r\n]|^$')
 
 
 def predict(
@@ -31,11 +31,13 @@ def predict(
     loaded = Model.load(model)
     columns = _Columns(loaded, proba, raw)
     batches = open_feed(data, reading, loaded).with_columns(keep)
-    pending = _csv([map(columns.text, [*keep, *columns.names])])  # until a batch has been read
+    pending = _csv(
+        [[columns.cell(name)] for name in [*keep, *columns.names]]
+    )  # until a batch is read
     with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:
         for rows, kept in batches:
-            cells = [texts.map(columns.text, object).tolist() for texts in kept]
-            file.write(pending + _csv(zip(*cells, *columns.predict(rows), strict=True)))
+            cells = [texts.map(columns.cell, object).tolist() for texts in kept]
+            file.write(pending + _csv([*cells, *columns.predict(rows)]))
             pending = b""
         file.write(pending)
         file.flush()
@@ -51,10 +53,15 @@ def _check_destination(output: Path | None, inputs: list[Path]) -> None:
             raise ValueError("standard output is one of the input files; send it elsewhere")
 
 
-def _csv(rows: Iterable[Iterable[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+def _csv(columns: list[list[str]]) -> bytes:
+    """Joins cells that are formatted once for each distinct value, which `csv` cannot do."""
+    lines = columns[0] if len(columns) == 1 else map(",".join, zip(*columns, strict=True))
+    return ("\n".join(lines) + "\n").encode()
+
+
+def _cells(numbers: np.ndarray, form: Callable[[float], str]) -> list[str]:
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    return np.array(list(map(form, distinct.tolist())), object)[codes].tolist()
 
 
 class _Columns:
@@ -66,23 +73,24 @@ class _Columns:
         self._model, self._proba, self._raw = coded(model), proba, raw
         outputs = model.schema.outputs
         labels = model.schema.labels or range(max(2, len(model.forest.bias)))
-        self._labels = np.array([self.text(str(label)) for label in labels], object)
+        self._labels = np.array([self.cell(str(label)) for label in labels], object)
         self.names = ["prediction"] if len(outputs) == 1 else list(outputs)
         if proba:
             self.names += [f"p({x})" for x in (labels if model.task is Task.CLASSES else outputs)]
 
-    def text(self, text: str) -> str:
+    def cell(self, text: str) -> str:
         """Text that a spreadsheet will not run: an apostrophe goes in front of a formula."""
-        return f"'{text}" if not self._raw and _FORMULA.match(text) else text
+        text = f"'{text}" if not self._raw and _FORMULA.match(text) else text
+        return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
-    def predict(self, rows: Rows) -> list[list]:
-        predicted = self._model.predict(rows).reshape(len(rows), -1)
+    def predict(self, rows: Rows) -> list[list[str]]:
+        predicted = self._model.predict(rows).reshape(len(rows), -1).T
         if self._model.task is Task.CLASSES:
-            predicted = self._labels[predicted]
+            columns = self._labels[predicted].tolist()
         elif self._model.task is Task.BITS:
-            predicted = predicted.astype(np.uint8)
-        columns = predicted.T.tolist()
+            columns = np.where(predicted, "1", "0").tolist()
+        else:
+            columns = [_cells(values, repr) for values in predicted]
         if self._proba:
-            chances = self._model.predict_proba(rows).T.tolist()
-            columns += [[f"{p:.7g}" for p in column] for column in chances]
+            columns += [_cells(p, "{:.7g}".format) for p in self._model.predict_proba(rows).T]
         return columns

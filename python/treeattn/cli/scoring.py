@@ -127,4 +127,5 @@ def _lines(scores: Scores) -> Iterator[str]:
 def _figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,}" if isinstance(value, int) else f"{value:#.4g}".removesuffix(".")
+    whole = isinstance(value, int) or 999.5 <= abs(value) < 1e15
+    return f"{value:,.0f}" if whole else f"{value:#.4g}"

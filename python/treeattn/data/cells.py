@@ -15,6 +15,12 @@ MISSING = frozenset(["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?")
 _DECORATED = re.compile(r"[-+(<>~$€£¥ ]*\d[\d., ']*(e[+-]?\d+)?[-)%$€£¥ ]*( \S{1,4})?", re.I)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_MONTH = r"(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\.?"
+_OTHER_DATE = re.compile(
+    rf"(\d{{1,4}}([-/.])\d\d?\2|\d\d?\.?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )"
+    r"\d{1,4}([ T]\d\d?:.*)?",
+    re.I,
+)
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
@@ -54,9 +60,11 @@ class Spelling:
         return math.nan if self.missing and number in self.missing_numbers else number
 
     def resembles_number(self, text: str) -> bool:
-        """Whether a person would see a number, as in `1,5`, `$12`, `40%` or `3 kg`."""
+        """Whether a person would see a number, as in `1,5`, `$12`, `3 kg` or `3/4/2021`."""
         number = self.number(text)
-        return bool(_DECORATED.fullmatch(text)) if number is None else not math.isnan(number)
+        if number is None:
+            return bool(_DECORATED.fullmatch(text) or _OTHER_DATE.fullmatch(text))
+        return not math.isnan(number)
 
     def advice(self, text: str) -> str:
         """How to get past a cell that is not a number."""
@@ -67,6 +75,8 @@ class Spelling:
         ]
         if fixes:
             return "pass " + ", or ".join(fixes)
+        if _OTHER_DATE.fullmatch(text):
+            return "write dates as year-month-day, such as 2021-03-04"
         if self.resembles_number(text):
             return "write it as a plain number"
         return f"correct it, or pass --missing {text!r}"

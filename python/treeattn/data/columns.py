@@ -14,7 +14,7 @@ from treeattn.data.cells import Spelling
 from treeattn.model import Column, Label, Schema, to_rows
 
 MOST_CATEGORIES = 4096  # of one column; rarer ones count as unknown
-_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal"}
 _TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta"}
 _FEW = 32  # categories
 _SHRINKING = 10  # rows of the mean target that each category's mean starts from
@@ -47,7 +47,7 @@ def training_rows(table: Any, frame: pd.DataFrame, schema: Schema) -> NDArray[np
                 warnings.warn(
                     f"column {column.name!r} has {given:,} distinct values, but only {kept:,} as "
                     "float32, which models read; subtract an offset or rescale it to keep them",
-                    stacklevel=4,
+                    stacklevel=3,
                 )
     return rows
 
@@ -71,7 +71,9 @@ def _holds_categories(name: str, cells: pd.Series) -> bool:
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return True
     kind = types.infer_dtype(cells, skipna=True)
-    if kind in _NUMBERS | _TIMES | {"boolean"}:
+    if cells.dtype == object and cells.isna().all():
+        return True  # of none, so that whatever it holds later is unknown and not an error
+    if cells.dtype.kind in "fiu" or kind in _NUMBERS | _TIMES | {"boolean"}:
         return False
     present = cells.dropna()
     if kind != "string":

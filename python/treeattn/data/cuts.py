@@ -60,7 +60,7 @@ def thresholds(
     last = np.searchsorted(through, through[ranks] + slack, side="right")
     limit = np.finfo(np.float32).max
     low, high = distinct[first].clip(-limit, limit), distinct[last].clip(-limit, limit)
-    gap = np.maximum(high.astype(np.float64) - low, 1e-300)
+    gap = np.maximum(high.astype(np.float64) - low, 1e-200)
     step = np.exp2(np.ceil(np.log2(gap / 2)))
     coarse, fine = (np.ceil((low + gap / 4) / s) * s for s in (step, step / 2))
     values = np.where(coarse <= high - gap / 4, coarse, fine).astype(np.float32)

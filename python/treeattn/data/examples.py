@@ -167,7 +167,8 @@ def _mostly_numbers(column: pd.Series, spelling: Spelling) -> bool:
 
 
 def _feature(column: pd.Series, tables: _Stack) -> pd.Series:
-    return tables.numbers(column) if _mostly_numbers(column, tables.spelling) else column
+    numbers = column.notna().any() and _mostly_numbers(column, tables.spelling)
+    return tables.numbers(column) if numbers else column
 
 
 def _target(column: pd.Series, classify: bool | None, tables: _Stack) -> pd.Series:

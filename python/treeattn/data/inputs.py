@@ -71,7 +71,11 @@ class Inputs:
     def _codes(self, c: int, texts: Texts) -> NDArray[np.float32]:
         def code(text: str) -> int | None:
             found = self._categories[c].find(text)
-            if found is None and not self.table.spelling.is_missing(text):
+            if (
+                found is None
+                and self._categories[c].labels
+                and not self.table.spelling.is_missing(text)
+            ):
                 self._unseen.setdefault(self._names[c], text)
             return found
 

@@ -5,6 +5,7 @@ import gzip
 import re
 import shutil
 import tempfile
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -66,6 +67,12 @@ class Source:
         with self._refusing():
             yield from self._stream(query, rows)
 
+    def _scratch(self) -> str:
+        """A new folder that lasts as long as this source."""
+        folder = tempfile.mkdtemp(prefix="treeattn-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
     def _stream(self, query: str, rows: int) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
@@ -100,8 +107,7 @@ class Parquet(Source):
 
     def _unpacked(self) -> Path:
         """Parquet is read from its end, which a gzip stream does not allow."""
-        self._folder = tempfile.TemporaryDirectory()
-        copy = Path(self._folder.name, "table.parquet")
+        copy = Path(self._scratch(), "table.parquet")
         with gzip.open(self.path) as packed, copy.open("wb") as unpacked:
             shutil.copyfileobj(packed, unpacked)
         return copy
@@ -126,6 +132,17 @@ class Csv(Source):
         width = 1 + max(line.count(self._delimiter) for line in lines)
         # A spare column shows lines that are too long. With one column a blank line is a row.
         self.types = ["VARCHAR"] * (width + (width > 1))
+        self._limit_memory(line_bytes=len(start.encode()) // len(lines))
+
+    def _limit_memory(self, line_bytes: int) -> None:
+        """DuckDB keeps all that it has read, up to a limit. Past it, unpacked gzip goes to disk.
+
+        Its parallel reader does not, but that fails on blank lines and on line breaks in cells.
+        """
+        chunks = 4 * 2048 * (line_bytes + 16 * len(self.types))  # it reads 2,048 rows at once
+        self._connection.execute(f"set memory_limit = '{(96 << 20) + chunks}B'")
+        if self._packed:
+            self._connection.execute(f"set temp_directory = {quoted(self._scratch())}")
 
     def _cells(self, row: tuple[str | None, ...]) -> list[str]:
         return [cell for cell in row if cell is not None]

@@ -141,6 +141,12 @@ class Model:
         values = self._engine.values(self._rows(X), threads)
         return values[:, 0] if values.shape[1] == 1 else values
 
+    def class_indices(self, X: Any, *, threads: int = 0) -> NDArray[np.int32]:
+        """The predicted classes [B], as places in `schema.labels`."""
+        if self.task is not Task.CLASSES:
+            raise ValueError(f"a model of {self.task.name.lower()} has no classes; use predict")
+        return self._engine.classes(self._rows(X), threads)
+
     def predict_proba(self, X: Any, *, threads: int = 0) -> NDArray[np.float64]:
         """The probability of each class, in the order of `schema.labels`, or of each bit."""
         if self.task is Task.VALUES:

@@ -1,6 +1,7 @@
 """Draws a model's trees, with a row's path or a layer's soft attention over them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -23,6 +24,7 @@ FONT_SIZE = 9  # points; the layout's unit
 MOST_TREES = 4
 MOST_LEAVES = 64
 LONGEST_LINE = 60
+MOST_LINES = 4  # of one list of categories
 
 _ACCENT, _GREY, _INK = "#d95f02", "#9a9a9a", "#1a1a1a"
 _TEXT: dict[str, Any] = {
@@ -74,26 +76,10 @@ def _ranking(wording: Wording, rows: NDArray | None) -> tuple[dict[int, str], li
     if rows is not None:
         why = explain(wording, rows)
         notes = {s.tree: f"effect {s.effect:+.4g}, share {s.share:+.0%}" for s in why.trees}
-        return notes, [why.headline] + [f"effects are in {why.measure}"] * (len(notes) > 1)
-    spreads = np.array([_spread(wording, t) for t in range(len(wording.forest.trees))])
-    shares = spreads / (spreads.sum() or 1)
-    order = np.argsort(-shares, kind="stable").tolist()
+        return notes, [why.headline] + [f"effects count towards: {why.measure}"] * (len(notes) > 1)
     outputs = ", ".join(map(name, wording.schema.outputs))
-    notes = {t: f"{shares[t]:.0%} of the trees' spread" for t in order}
+    notes = wording.ranking()
     return notes, [outputs if wording.decides else f"{outputs}: {_leaf_key(wording)}"]
-
-
-def _spread(wording: Wording, t: int) -> float:
-    """The deviation of a tree's scores, were every branch as likely as its sibling."""
-    tree = wording.forest.trees[t]
-    chances = np.ones(2 * len(tree.leaves) - 1)  # nodes from the front, and leaves from the back
-    for node, children in enumerate(tree.children):
-        chances[children] = chances[node] / 2
-    chances = chances[::-1][: len(tree.leaves)]
-    scores = wording.points(t) * wording.forest.unit.astype(np.float64)
-    if wording.forest.task is Task.CLASSES and scores.shape[1] > 1:
-        scores -= scores.mean(axis=1, keepdims=True)
-    return float(np.sqrt(chances @ np.square(scores - chances @ scores).sum(axis=1)))
 
 
 def _leaf_key(wording: Wording) -> str:
@@ -101,7 +87,7 @@ def _leaf_key(wording: Wording) -> str:
         return "the leaves add up to it"
     if wording.forest.task is Task.CLASSES and len(wording.forest.bias) == 1:
         return f"the leaves add to the log-odds of {wording.labels[1]!r}"
-    return "the leaves add to the logits"
+    return "the leaves add to the logits, and show those that they move most"
 
 
 def _probabilities(attention: Any, wording: Wording) -> NDArray[np.float64]:
@@ -140,7 +126,7 @@ class _Sketch:
             box.attention = attention.get(node)
             if node.children and (level < depth or box.on_path):
                 way = exit_taken(node.exits, node.default, held)[1] if held is not None else None
-                box.lines = [_fitted(part) for part in wording.question(node)]
+                box.lines = [line for part in wording.question(node) for line in _wrapped(part)]
                 box.children = [Box([], on_path=box.on_path and way == r) for r in (True, False)]
                 stack += zip(reversed(node.children), box.children, [level + 1] * 2, strict=True)
                 self.features |= {literal.feature for literal, _ in node.exits}
@@ -167,9 +153,17 @@ class _Sketch:
         if len(points) == 1:
             strength = abs(points[0]) / max(1, np.abs(self._points).max())
             return f"{values[0]:+.4g}", _tint("C0" if points[0] > 0 else "C3", 0.5 * strength)
+        if forest.task is Task.CLASSES:  # only differences count, so the usual class gets none
+            values = values - np.sort(values)[(len(values) - 1) // 2]
         order = np.argsort(-values if forest.task is Task.CLASSES else -abs(values), kind="stable")
-        text = ", ".join(f"{wording.score_names[j]!r}: {values[j]:+.3g}" for j in order[:3])
-        return text + ", ..." * (len(order) > 3), _class_colour(order[0])
+        parts = []
+        for value, tied in islice(groupby(order, values.__getitem__), 2):
+            names = [repr(wording.score_names[j]) for j in tied]
+            rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            parts += [f"{', '.join(names[:3])}{rest}: {value:+.3g}"] if value else []
+        text = "; ".join(parts)
+        text = text if len(text) <= LONGEST_LINE else parts[0]
+        return text or "+0", _class_colour(order[0])
 
 
 def _attention_by_node(root: Node, weights: NDArray) -> dict[Node, float]:
@@ -190,6 +184,23 @@ def _footnotes(wording: Wording, features: list[int]) -> Iterator[str]:
 def _fitted(text: str, longest: int = LONGEST_LINE) -> str:
     half = longest // 2
     return text if len(text) <= longest else f"{text[: half - 1]}\u2026{text[-half:]}"
+
+
+def _wrapped(literal: str) -> list[str]:
+    """Breaks a long list between its categories, and counts those that do not fit."""
+    first, *others = literal.split(", ")
+    lines = [first]
+    for done, item in enumerate(others):
+        if len(lines[-1]) + len(item) < LONGEST_LINE - 15:
+            lines[-1] += f", {item}"
+        elif len(lines) < MOST_LINES:
+            lines[-1:] = [f"{lines[-1]},", f"  {item}"]
+        else:
+            lines[-1] += f", {len(others) - done} more]" + ")" * (
+                len(literal) - len(literal.rstrip(")"))
+            )
+            break
+    return list(map(_fitted, lines))
 
 
 def _tint(colour: Any, strength: float) -> tuple[float, ...]:

@@ -3,17 +3,18 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from datetime import date, datetime, time, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model.forest import Projection
-from treeattn.model.schema import Column, Label, Schema
+from treeattn.model.schema import Column, Label, Schema, written
 
 _NUMERIC = "fiub"
 NATIVE = frozenset(map(np.dtype, ("f4", "f8", "u1", "i4", "i8")))  # the engine reads these in place
+_FEW_ROWS = 128  # for which Python finds the distinct values sooner than pandas
 
 
 def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
@@ -23,11 +24,21 @@ def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
     schema is `named`, columns that have names are matched by them and extra ones are ignored.
     A float32 array of numbers is returned as it is, without a copy.
     """
+    all_numbers = all(column.categories is None for column in schema.columns)
     if isinstance(table, Mapping) or hasattr(table, "columns"):
-        columns = _frame_columns(table, schema)
+        keys = column_keys(table)
+        places = _column_places(keys, schema)
+        if not hasattr(table, "iloc"):
+            columns = [table[keys[at]] for at in places]
+        else:
+            table = table if places == list(range(len(keys))) else table.iloc[:, places]
+            if all_numbers and all(map(_is_plain, table.dtypes.tolist())):
+                with np.errstate(over="ignore"):
+                    return table.to_numpy(np.float32)
+            columns = [cells.array for _, cells in table.items()]
     else:
         matrix = _matrix(table, schema)
-        if matrix.dtype.kind in _NUMERIC and all(c.categories is None for c in schema.columns):
+        if matrix.dtype.kind in _NUMERIC and all_numbers:
             return _as_float32(matrix)
         columns = list(matrix.T)
     lengths = {len(values) for values in columns} or {len(table)}
@@ -95,17 +106,15 @@ def _matrix(table: Any, schema: Schema) -> np.ndarray:
     return matrix if np.ma.isMaskedArray(matrix) else np.asarray(matrix)
 
 
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in _NUMERIC
+
+
 def _column_places(keys: list[Any], schema: Schema) -> list[int]:
     if schema.named and any(isinstance(key, str) for key in keys):
         return _places([str(key) for key in keys], [column.name for column in schema.columns])
     _check_width(len(keys), schema)
     return list(range(len(keys)))
-
-
-def _frame_columns(frame: Any, schema: Schema) -> list[Any]:
-    keys = column_keys(frame)
-    places = _column_places(keys, schema)
-    return [frame.iloc[:, at] if hasattr(frame, "iloc") else frame[keys[at]] for at in places]
 
 
 def _places(given: list[str], wanted: list[str]) -> list[int]:
@@ -144,7 +153,7 @@ def _number(value: Any) -> float:
         value = datetime.combine(value, time())
     if isinstance(value, datetime):
         return (value if value.tzinfo else value.replace(tzinfo=timezone.utc)).timestamp()
-    return float(value)
+    return value.total_seconds() if isinstance(value, timedelta) else float(value)
 
 
 def _numbers(values: Any, column: Column) -> NDArray[np.float32]:
@@ -159,19 +168,17 @@ def _numbers(values: Any, column: Column) -> NDArray[np.float32]:
     return _as_float32(array)
 
 
-def _text(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _factorize(values: Any) -> tuple[list, np.ndarray]:
     """The distinct values, and each value's place among them; -1 may stand for a missing one."""
-    if hasattr(values, "factorize"):
+    if hasattr(values, "categories") and len(values.categories) <= max(len(values), _FEW_ROWS):
+        return values.categories.tolist(), values.codes
+    if hasattr(values, "factorize") and len(values) > _FEW_ROWS:
         codes, distinct = values.factorize()
         return distinct.tolist(), codes
     if type(values) is np.ndarray and values.dtype.kind in _NUMERIC:
         distinct, codes = np.unique(values, return_inverse=True)
         return distinct.tolist(), codes
-    items = values if isinstance(values, list) else np.asanyarray(values).tolist()
+    items = values.tolist() if hasattr(values, "tolist") else np.array(values, object).tolist()
     places = {value: at for at, value in enumerate(dict.fromkeys(items))}
     return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
 
@@ -179,14 +186,13 @@ def _factorize(values: Any) -> tuple[list, np.ndarray]:
 def _indices(values: Any, column: Column) -> NDArray[np.float32]:
     """A value matches the category that equals it, or else the one that is written like it."""
     categories: tuple[Label, ...] = column.categories or ()
-    index: dict[object, int] = {_text(label): at for at, label in enumerate(categories)}
-    index.update((label, at) for at, label in enumerate(categories))
+    index = column.index
     try:
         distinct, codes = _factorize(values)
     except TypeError as error:
         raise ValueError(f"column {column.name!r} must hold categories: {error}") from None
     found = [
-        np.nan if _is_missing(value) else index.get(value, index.get(_text(value), np.nan))
+        np.nan if _is_missing(value) else index.get(value, index.get(written(value), np.nan))
         for value in distinct
     ]
     numeric = getattr(getattr(values, "dtype", None), "kind", "O") in "fiu"

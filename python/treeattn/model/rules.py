@@ -13,8 +13,8 @@ _INDENT = "    "
 
 
 def rules(wording: Wording) -> str:
-    trees = [_tree(wording, t) for t in range(len(wording.forest.trees))]
-    start = [] if wording.decides else [f"score = {_start(wording)}"]
+    trees = [_tree(wording, t, note) for t, note in wording.ranking().items()]
+    start = [] if wording.decides else [_worth(wording), f"score = {_start(wording)}"]
     parts = [_inputs(wording), _projection(wording), start, *trees, _outcome(wording)]
     return "\n\n".join(text for part in parts if (text := "\n".join(part))) + "\n"
 
@@ -49,6 +49,7 @@ def _projection(wording: Wording) -> Iterator[str]:
             f"{_plus(w)} * level[{wording.feature(c)}]" for w, c in wording.mix_terms(p)
         )
         total = f"{bias}{terms}"
+        yield f"# mix[{p}] {wording.mix_summary(p)}"
         yield f"mix[{p}] = " + (f"floor(({total}) / {1 << int(shift)})" if shift else total)
 
 
@@ -67,8 +68,17 @@ def _start(wording: Wording) -> str:
     return repr(bias[0] if len(bias) == 1 else dict(zip(wording.score_names, bias, strict=True)))
 
 
-def _tree(wording: Wording, t: int) -> Iterator[str]:
-    yield f"# tree {t}"
+def _worth(wording: Wording) -> str:
+    forest, text = wording.forest, "# Each tree adds points to the score"
+    if forest.task is Task.VALUES:
+        return f"{text}, which becomes the prediction at the end."
+    if forest.task is Task.CLASSES and len(forest.bias) == 1:
+        return f"{text}. A point is {forest.unit[0]:.4g} in the log-odds of {wording.labels[1]!r}."
+    return f"{text}. A point is {forest.unit[0]:.4g} in a logit."
+
+
+def _tree(wording: Wording, t: int, note: str) -> Iterator[str]:
+    yield f"# tree {t}" + (f": {note}" if len(wording.forest.trees) > 1 else "")
     points = wording.points(t)
     stack: list[tuple[Node, int, bool]] = [(wording.root(t), 0, False)]
     while stack:
@@ -96,7 +106,7 @@ def _leaf(wording: Wording, points: NDArray) -> str:
         pairs = sorted(zip(wording.score_names, points.tolist(), strict=True), key=lambda p: -p[1])
         return f"score += { ({key: value for key, value in pairs if value})!r}"
     line = f"score {'-=' if points[0] < 0 else '+='} {abs(points[0])}"
-    if forest.task is Task.VALUES:
+    if forest.task is Task.VALUES and points[0]:
         line += f"  # {name(wording.schema.outputs[0])} {forest.unit[0] * points[0]:+.4g}"
     return line
 

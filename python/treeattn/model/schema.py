@@ -1,14 +1,25 @@
 """The user's names for a model's columns, categories and outputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 Label = str | int | float | bool
+
+
+def written(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     categories: tuple[Label, ...] | None = None  # None for a column of numbers
+
+    @cached_property
+    def index(self) -> dict[object, int]:
+        """Each category's place, by its value and by how it is written."""
+        places = list(enumerate(self.categories or ()))
+        return {written(label): at for at, label in places} | {label: at for at, label in places}
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,25 @@ class Wording:
         tree = self.forest.trees[t]
         return tree.scale * tree.leaves.astype(np.int64)
 
+    def ranking(self) -> dict[int, str]:
+        """A note on each tree's importance, the most important first."""
+        spreads = np.array([self._spread(t) for t in range(len(self.forest.trees))])
+        shares = spreads / (spreads.sum() or 1)
+        order = np.argsort(-shares, kind="stable").tolist()
+        return {t: f"{shares[t]:.0%} of the trees' spread" for t in order}
+
+    def _spread(self, t: int) -> float:
+        """The deviation of a tree's scores, were every branch as likely as its sibling."""
+        tree = self.forest.trees[t]
+        chances = np.ones(2 * len(tree.leaves) - 1)  # nodes from the front, leaves from the back
+        for node, children in enumerate(tree.children):
+            chances[children] = chances[node] / 2
+        chances = chances[::-1][: len(tree.leaves)]
+        scores = self.points(t) * self.forest.unit.astype(np.float64)
+        if self.forest.task is Task.CLASSES and scores.shape[1] > 1:
+            scores -= scores.mean(axis=1, keepdims=True)
+        return float(np.sqrt(chances @ np.square(scores - chances @ scores).sum(axis=1)))
+
     def decisions(self, scores: NDArray) -> NDArray[np.int32]:
         """The class [..., 1] or the bits [..., V] that scores [..., V] stand for."""
         if self.forest.task is Task.CLASSES and scores.shape[-1] > 1:

@@ -51,6 +51,8 @@ class _Estimator(BaseEstimator):
         feature_importances_: each column's share of the variance of the trees' scores.
     """
 
+    model_: Model
+
     def __init__(
         self,
         max_bytes: int | None = None,
@@ -154,11 +156,12 @@ class _Estimator(BaseEstimator):
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         if self.model_.schema.named:
-            if type(X) is pd.DataFrame and len(X) and X.columns.tolist() == self._names:
-                return X
-        elif type(X) is np.ndarray and X.dtype.kind in "fiub" and X.ndim == 2:
-            if len(X) and X.shape[1] == self.n_features_in_:
-                return X
+            plain = type(X) is pd.DataFrame and X.columns.tolist() == self._names
+        else:
+            plain = type(X) is np.ndarray and X.shape[1:] == (self.n_features_in_,)
+            plain = plain and X.dtype.kind in "fiub"
+        if plain and len(X):
+            return X
         return validate_data(self, _as_table(X), reset=False, skip_check_array=True)
 
     def _given(
@@ -189,7 +192,9 @@ class TreeAttentionClassifier(ClassifierMixin, _Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         table = self._table(X)
-        return self.model_.predict(table).astype(self._label_dtype, copy=False)
+        if self.model_.task is Task.CLASSES:
+            return self.classes_[self.model_.class_indices(table)]
+        return self.model_.predict(table).astype(self._bit_dtype, copy=False)
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         table = self._table(X)
@@ -206,9 +211,9 @@ class TreeAttentionClassifier(ClassifierMixin, _Estimator):
 
     def _remember(self, coding: targets.Targets, y: Any) -> None:
         if isinstance(coding, targets.Classes):
-            self.classes_, self._label_dtype = coding.classes, coding.classes.dtype
+            self.classes_ = coding.classes
         else:
-            self.classes_, self._label_dtype = np.arange(coding.outputs), np.asarray(y).dtype
+            self.classes_, self._bit_dtype = np.arange(coding.outputs), np.asarray(y).dtype
 
 
 class TreeAttentionRegressor(RegressorMixin, _Estimator):
@@ -238,7 +243,7 @@ def _whole(value: Any, least: float, most: float) -> bool:
 
 def _as_table(X: Any) -> Any:
     """A DataFrame or a plain matrix, with at least one row and one column."""
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and not hasattr(X, "toarray"):  # one sparse format is a dict
         X = pd.DataFrame(X)
     elif hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
         X = pd.DataFrame({name: np.asarray(X[name]) for name in column_keys(X)})

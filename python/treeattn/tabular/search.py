@@ -78,6 +78,9 @@ class Search:
         self.planner = Planner(data, survey, inputs, *wishes)
 
     def result(self) -> Result:
+        if not np.ptp(self.data.target, 0).any():
+            forest = constant_forest(self.data)
+            return Result(forest, judge(forest, self.valid).score, History(metric=self.data.metric))
         plan, history = self._choose(), History(metric=self.data.metric)
         committee = Committee(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
         end = JOIN_AT if self.known < len(self.data) else 1
