@@ -79,7 +79,7 @@ class Search:
 
     def result(self) -> Result:
         if not np.ptp(self.data.target, 0).any():
-            forest = constant_forest(self.data)
+            forest = self.data.constant_forest()
             return Result(forest, judge(forest, self.valid).score, History(metric=self.data.metric))
         plan, history = self._choose(), History(metric=self.data.metric)
         committee = Committee(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
