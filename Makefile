@@ -1,13 +1,22 @@
 # `make test` and `make demo` need Python, make and a C++ compiler, and set up the rest in .venv.
 PYTHON ?= python3
-# What pip is asked for. Any release from 2.11 on works: make test TORCH='torch==2.11.0'
+# The release that CI tests. Any from 2.11 on works: make test TORCH=torch==2.14.1
 TORCH ?= torch==2.13.0
+RESULTS ?= benchmarks/results
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-SOURCES := CMakeLists.txt $(shell find cmake csrc python -type f ! -name '*.pyc' ! -name '*.so')
+# Folders count too, so that removing a file installs again.
+SOURCES := CMakeLists.txt $(shell find cmake csrc python -name __pycache__ -prune -o ! -name '*.so' -print)
 NATIVE = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh')
+PREPARED := .venv/prepared-$(firstword $(shell echo '$(TORCH)' | cksum))
 
-.PHONY: test demo lint gpu-check clean
+ifneq ($(filter bench,$(MAKECMDGOALS)),)
+ifeq ($(DATA),)
+$(error name the data's folder: make bench DATA=folder. See docs/benchmarks.md)
+endif
+endif
+
+.PHONY: test demo lint bench gpu-check clean
 
 # One test file to a process, and one thread to each, so that the processes do not fight for cores.
 test: .venv/installed
@@ -23,6 +32,16 @@ lint: .venv/installed
 	.venv/bin/mypy
 	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
 
+bench: .venv/installed
+	.venv/bin/pip install --quiet --no-build-isolation '.[bench]'
+	.venv/bin/python benchmarks/accuracy.py "$(DATA)" --out "$(RESULTS)"
+	.venv/bin/python benchmarks/prediction.py "$(DATA)" --out "$(RESULTS)/prediction.json"
+	.venv/bin/python benchmarks/embedded.py "$(DATA)" --out "$(RESULTS)/embedded.json"
+	.venv/bin/python benchmarks/layer.py --out "$(RESULTS)/layer.json"
+	.venv/bin/python benchmarks/networks.py --data "$(DATA)" --out "$(RESULTS)/networks.json"
+	.venv/bin/python benchmarks/boolean.py "$(DATA)" --out "$(RESULTS)"
+	.venv/bin/python benchmarks/figures.py --results "$(RESULTS)"
+
 # This one uses the torch that $(PYTHON) has, and needs no network. See docs/cuda.md.
 gpu-check:
 	PYTHON='$(PYTHON)' tests/gpu-check.sh
@@ -30,12 +49,14 @@ gpu-check:
 clean:
 	rm -rf .venv build
 
-# The build needs torch's headers. Without isolation it uses this torch, and fetches no other.
-.venv/installed: .venv/prepared pyproject.toml $(SOURCES)
+# pip builds a wheel and installs it, so the tests see what a user gets. The build needs torch's
+# headers. Without isolation it uses this torch, fetches no other, and compiles only what changed.
+.venv/installed: $(PREPARED) pyproject.toml $(SOURCES)
 	.venv/bin/pip install --no-build-isolation '.[test]'
 	touch $@
 
-.venv/prepared:
-	$(PYTHON) -m venv .venv
+$(PREPARED):
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	rm -f .venv/prepared-*
 	.venv/bin/pip install '$(TORCH)' scikit-build-core pybind11 cmake ninja
 	touch $@

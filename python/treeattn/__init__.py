@@ -4,7 +4,9 @@ Names are imported on first use, so that a program that only predicts never impo
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
 
 _SUBMODULES = ("functional", "logic", "ops", "reference")
 _HOMES = {
@@ -27,13 +29,35 @@ _HOMES = {
 
 __all__ = [*_SUBMODULES, *_HOMES]
 
+# Type checkers and editors get the same names as imports, and no __getattr__ to excuse a typo.
+if TYPE_CHECKING:
+    from treeattn import functional as functional
+    from treeattn import logic as logic
+    from treeattn import ops as ops
+    from treeattn import reference as reference
+    from treeattn.boolean.fit import fit_function as fit_function
+    from treeattn.codes import Codes as Codes
+    from treeattn.data.function_files import read_function as read_function
+    from treeattn.layer import TreeAttention as TreeAttention
+    from treeattn.model import Model as Model
+    from treeattn.model import get_include as get_include
+    from treeattn.networks import anneal as anneal
+    from treeattn.networks import calibrate as calibrate
+    from treeattn.networks import harden as harden
+    from treeattn.networks import harden_network as harden_network
+    from treeattn.tabular.estimators import TreeAttentionClassifier as TreeAttentionClassifier
+    from treeattn.tabular.estimators import TreeAttentionRegressor as TreeAttentionRegressor
+    from treeattn.thresholds import Thresholds as Thresholds
+    from treeattn.training.fitting import fit as fit
+    from treeattn.with_loss import WithLoss as WithLoss
+else:
 
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"treeattn.{name}")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'treeattn' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"treeattn.{name}")
+        if name in _HOMES:
+            return getattr(import_module(_HOMES[name]), name)
+        raise AttributeError(f"module 'treeattn' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

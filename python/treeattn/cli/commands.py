@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from treeattn import __version__
 from treeattn.cli.options import INPUT, OUTPUT, byte_count, check_output, reads_tables
 
 
@@ -22,7 +23,7 @@ def _examples(*lines: str) -> str:
         "export model.tam -o model.h",
     ),
 )
-@click.version_option(package_name="treeattn")
+@click.version_option(__version__, prog_name="treeattn")
 def treeattn() -> None:
     """Learns a few kilobytes of readable trees from a table or a Boolean function."""
 

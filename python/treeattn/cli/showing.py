@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import click
 
-from treeattn import _engine
+from treeattn import __version__, _engine
 from treeattn.cli.options import Reading, check_output
 from treeattn.cli.pictures import check_picture, save_picture
 from treeattn.model import Model
@@ -62,14 +61,10 @@ def info() -> None:
 
     from treeattn import ops
 
-    try:
-        release = version("treeattn")
-    except PackageNotFoundError:
-        release = "not installed; running from its source"
     missing = ops.missing_for_cuda()
     usable = f"no: {missing}" if missing else f"yes: {torch.cuda.get_device_name()}"
     facts = {
-        "version": release,
+        "version": __version__,
         "torch": torch.__version__,
         "instruction set": _engine.instruction_set(),
         "CUDA built": "yes" if ops.cuda_built() else "no",
