@@ -36,8 +36,8 @@ def draw(panel: Axes, name: str, results: pd.DataFrame) -> None:
     if (default := scores.get(("default LightGBM", 0))) is not None:
         style = {"color": STYLES["LightGBM"]["color"], "linestyle": ":", "linewidth": 1.3}
         panel.axhline(default, label="default LightGBM, any size", **style)
-    # The worst small models would squeeze all others into the top of the panel.
-    top, bottom = scores.max(), lines.quantile(0.2)
+    # The worst small rivals would squeeze all others into the top of the panel.
+    top, bottom = scores.max(), min([lines.quantile(0.2), *lines.get("treeattn", [])])
     if top > bottom:
         panel.set_ylim(bottom - 0.25 * (top - bottom), top + 0.08 * (top - bottom))
     panel.set_xscale("log", base=2)
