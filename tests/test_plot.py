@@ -1,5 +1,6 @@
 import io
 import itertools
+import re
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
@@ -9,7 +10,7 @@ from matplotlib.patches import FancyBboxPatch
 
 from forests import random_forest, random_rows
 from readable import AWKWARD, FRUIT, HEAVY, RED, WIDE, fruit_model, tree, with_awkward_names
-from treeattn.model import Model
+from treeattn.model import Column, Model
 from treeattn.training.history import History
 
 
@@ -125,3 +126,14 @@ def test_the_history_shows_the_loss_and_the_validation_score():
     assert [list(line.get_ydata()) for line in lines] == [history.loss, history.valid_scores]
     assert "R2" in score.get_ylabel()
     assert len(History([1.0]).plot().axes) == 1
+
+
+def test_a_long_list_of_categories_is_wrapped_and_never_cut_inside_a_name():
+    towns = tuple(f"town number {i}" for i in range(60))
+    schema = replace(FRUIT, columns=(Column("town", towns), *FRUIT.columns[1:]))
+    stump = tree([[(HEAVY, 0, 1)]], [[~0, ~1]], np.eye(3)[:2])  # the towns from 21 on
+    figure = fruit_model(stump, schema=schema).plot()
+    lines = [text for text in texts(figure) if "town" in text]
+    named = re.findall(r"'(.*?)'", " ".join(lines))
+    assert named == list(towns[21 : 21 + len(named)])
+    assert lines[-1].endswith(f", {39 - len(named)} more]")

@@ -62,10 +62,10 @@ def column_keys(frame: Any) -> list[Any]:
 
 def to_numbers(table: Any, schema: Schema) -> np.ndarray:
     """Like `to_rows`, but a DataFrame of one type that the engine reads is not converted."""
-    if hasattr(table, "iloc") and hasattr(table, "columns"):
-        types = set(table.dtypes)
-        plain = all(column.categories is None for column in schema.columns)
-        if plain and len(types) == 1 and types <= NATIVE:
+    frame = hasattr(table, "iloc") and hasattr(table, "columns")
+    if frame and all(column.categories is None for column in schema.columns):
+        types = set(table.dtypes.tolist())
+        if len(types) == 1 and types <= NATIVE:
             places = _column_places(column_keys(table), schema)
             if places == list(range(table.shape[1])):
                 return table.to_numpy()
