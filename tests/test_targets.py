@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +96,11 @@ def test_the_firmware_on_a_cortex_m3(tool, forest, unroll, tmp_path):
         f"{label}: {' '.join(map(str, row))}"
         for label, row in zip(model.predict(rows), scores, strict=True)
     ]
+
+
+def test_from_a_csv_file_to_firmware(tool, tmp_path):
+    tool("qemu-system-arm"), tool("arm-none-eabi-g++")
+    makefile = ROOT / "examples/cortex_m3/Makefile"
+    settings = ("TABLE=diabetes", "FIT=--max-bytes 256 --effort 0.1", f"PYTHON={sys.executable}")
+    printed = run(tool("make"), "-f", makefile, "check", *settings, cwd=tmp_path)
+    assert "The firmware and Python agree on all 111 rows" in printed
