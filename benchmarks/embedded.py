@@ -16,6 +16,7 @@ from record import record
 from treeattn.model.header import to_header
 
 DEPTHS = (8, 12, 16, None)
+WIDE_DEPTHS = (16, None)  # shallower forests are far behind on images
 TREES = 100
 BUILT = (4, 8)  # trees that are compiled; 100 deep ones would not fit the board's flash
 
@@ -113,13 +114,14 @@ def emlearn_costs(table: Table, forest: BaseEstimator) -> list[dict]:
 def against_emlearn(case: Case) -> dict:
     """A forest's trees are drawn alike, so its cost is a straight line in their number."""
     table, entries = case.table, []
-    forests = [table.cached(f"forest-{d}", partial(random_forest, table, d)) for d in DEPTHS]
+    depths = WIDE_DEPTHS if table.x_train.shape[1] > 100 else DEPTHS
+    forests = [table.cached(f"forest-{d}", partial(random_forest, table, d)) for d in depths]
     for index, at in case.needed([curve for _, curve in forests]):
         forest, curve = forests[index]
-        low, high = table.cached(f"emlearn-{DEPTHS[index]}", partial(emlearn_costs, table, forest))
+        low, high = table.cached(f"emlearn-{depths[index]}", partial(emlearn_costs, table, forest))
         share = (at + 1 - BUILT[0]) / (BUILT[1] - BUILT[0])
         costs = {k: round(low[k] + share * (high[k] - low[k])) for k in ("instructions", "flash")}
-        entries.append({"depth": DEPTHS[index], "trees": at + 1, "points": curve[at]} | costs)
+        entries.append({"depth": depths[index], "trees": at + 1, "points": curve[at]} | costs)
     return min(entries, key=lambda entry: entry["instructions"])
 
 

@@ -9,7 +9,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from inference.cases import Case, Table
+from inference.cases import TOLERANCE, Case, Table
 
 HIDDEN = (4, 8, 16, 24, 32, 48, 64, 96, 128, 256)
 STEPS = 6000
@@ -34,7 +34,11 @@ def inputs(table: Table, rows: np.ndarray) -> np.ndarray:
 
 def smallest(case: Case) -> Network:
     """The narrowest network of equal accuracy, or else the best."""
-    networks = [case.table.cached(f"mlp-{n}", partial(train, case.table, n)) for n in HIDDEN]
+    networks: list[Network] = []
+    for hidden in HIDDEN:
+        networks.append(case.table.cached(f"mlp-{hidden}", partial(train, case.table, hidden)))
+        if networks[-1].points >= case.points - TOLERANCE:
+            break
     [(_, at)] = case.needed([[network.points for network in networks]])
     return networks[at]
 
