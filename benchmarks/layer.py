@@ -1,6 +1,6 @@
 """TreeAttention's speed and memory against plain PyTorch, eager and compiled. It needs no data.
 
-python benchmarks/layer.py --out build/benchmarks/layer.json
+python benchmarks/layer.py --out benchmarks/results/layer.json
 """
 
 import argparse

@@ -50,6 +50,12 @@ if TYPE_CHECKING:
     from treeattn.thresholds import Thresholds as Thresholds
     from treeattn.training.fitting import fit as fit
     from treeattn.with_loss import WithLoss as WithLoss
+
+    # The compiled modules.
+    _C: Any
+    _boolean: Any
+    _engine: Any
+    _polish: Any
 else:
 
     def __getattr__(name: str) -> Any:
