@@ -108,6 +108,17 @@ def test_a_certain_layer_and_its_model_agree_up_to_leaf_rounding(leaves):
         model.to_torch()(bits.float())
 
 
+def test_two_classes_have_a_logit_each():
+    torch.manual_seed(0)
+    layer = treeattn.TreeAttention(6, 2, depth=3, trees=2, leaves="classes")
+    torch.nn.init.normal_(layer.leaves)
+    model, bits = layer.harden(), torch.rand(50, 6) < 0.5
+    logits, classes = model.to_torch()(bits), model.predict(bits.numpy())
+    assert set(classes) == {0, 1}
+    assert logits.argmax(-1).tolist() == classes.tolist()
+    assert_close(logits.softmax(-1), torch.from_numpy(model.predict_proba(bits.numpy())).float())
+
+
 def test_a_hardened_sequence_takes_real_activations():
     model = treeattn.harden(nn.Sequential(treeattn.Thresholds(4, 3), certain_layer("values")))
     x = torch.randn(20, 4)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from treeattn import ops
-from treeattn.model import Model
+from treeattn.model import Model, Task
 
 
 class HardModule(nn.Module):
     """Takes what the hardened module took, and gives real scores [..., outputs].
 
     That is real activations [..., X], or beliefs [..., X, 2]; bool [..., X] suits both. The scores
-    are a regression's values, or else logits. They have no gradient.
+    are a regression's values, or else a logit for each bit or class. They have no gradient.
     """
 
     model: Tensor
@@ -25,6 +25,7 @@ class HardModule(nn.Module):
         forest = model.forest
         self.in_features, self.out_features = forest.n_columns, len(forest.bias)
         self.beliefs = model.schema.beliefs
+        self.shared_score = forest.task is Task.CLASSES and self.out_features == 1
         self.register_buffer(
             "model", torch.from_numpy(np.frombuffer(model.to_bytes(), "u1").copy())
         )
@@ -34,7 +35,9 @@ class HardModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         origin, unit = self.calibration.view(torch.float64)
-        return (origin + unit * self.scores(x)).to(torch.promote_types(x.dtype, torch.float32))
+        values = (origin + unit * self.scores(x)).to(torch.promote_types(x.dtype, torch.float32))
+        # Two classes share one score, of which argmax and softmax would silently make nonsense.
+        return nn.functional.pad(values, (1, 0)) if self.shared_score else values
 
     def scores(self, x: Tensor) -> Tensor:
         """The int32 scores [..., outputs], which are those of `Model.scores`."""

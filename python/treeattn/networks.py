@@ -138,8 +138,7 @@ class HardLayer(nn.Module):
             return scores
         if self.leaf_kind == "bits":
             return logic.belief(scores)
-        two_classes = self.scores.out_features == 1
-        return logic.belief(scores.squeeze(-1)) if two_classes else scores.log_softmax(-1)
+        return scores.log_softmax(-1)
 
     def bits(self, x: Input) -> Tensor:
         """What the trees read of `x`: bool `[..., in_features]`."""
