@@ -5,7 +5,6 @@ Nothing here reads a clock, so the same seed gives the same model on a slow mach
 
 import math
 from dataclasses import dataclass, replace
-from enum import Enum
 
 import numpy as np
 
@@ -20,28 +19,18 @@ _MOST_MEMBERS = 6
 _LEAST_STEPS = 1200  # of a final run: a smaller forest is better than fewer steps
 
 
-class Front(Enum):
-    """What the slots can read."""
-
-    COLUMNS = "columns"
-    BOTH = "columns and projections"
-    PROJECTIONS = "a few noisy projections"
-
-
 @dataclass(frozen=True)
 class Plan:
-    front: Front
     encoder: Encoder
     inputs: Projection  # without outputs
     projections: int
     cuts: int  # of each projection
     weight_bits: int
-    jitter: float  # the noise on the projections in training, in cuts
     trees: int
     depth: int
     slots: int
     leaf_bits: int
-    shaken: bool = False  # whether training adds noise to the columns too, and more to projections
+    noise: float = 0  # on a column of numbers in training, as a share of its bins
     members: int = 1  # layers of this shape, which train apart
     steps: int = 0
     batch: int = 256
@@ -65,11 +54,6 @@ class Plan:
         own = vars(self.encoder.conditions())
         return Conditions(**{name: np.append(cuts[name], own[name]) for name in own})
 
-    @property
-    def as_bits(self) -> bool:
-        """Several bits share a lookup, which beats one for each column if it has few conditions."""
-        return not self.projections and self.encoder.size < 3 * len(self.encoder.groups)
-
 
 class Planner:
     def __init__(
@@ -88,64 +72,60 @@ class Planner:
         self.work = effort * 24e9 * float(np.clip(cells / 2e6, 1, 16)) ** 0.5
         self.work *= min(1, len(data) / 6000)
 
-    def fronts(self) -> list[Front]:
-        if not len(self.inputs.columns) or self.projections == 0:
-            return [Front.COLUMNS]
-        noisy = [Front.PROJECTIONS] * (len(self.data) < 10_000)
+    def choices(self) -> list[bool]:
+        """Whether a plan may be without projections, and whether with them."""
+        width = len(self.inputs.columns)
+        if not width or self.projections == 0:
+            return [False]
         if self.projections is not None:
-            return [Front.BOTH, *noisy]
-        if len(self.inputs.columns) < 2 or self._affordable_projections() < 2:
-            return [Front.COLUMNS]
-        return [Front.COLUMNS, Front.BOTH, *noisy]
+            return [True]
+        return [False] if width < 2 or self._affordable_projections() < 2 else [False, True]
 
     def final(self, pilot: Plan, growth: float, node_bytes: float, alone: bool = False) -> Plan:
         """The pilot grown as the rows, the work and the budget allow, as many times as they do.
 
         `node_bytes` is what a node of the pilot took after pruning.
         """
-        front, nodes = pilot.front, round(min(growth * pilot.nodes, max(len(self.data) / 4, 56)))
-        while nodes > 56 and self._step_work(self._shape(front, nodes)) * _LEAST_STEPS > self.work:
+        projected = pilot.projections > 0
+        nodes = round(min(growth * pilot.nodes, max(len(self.data) / 4, 56)))
+        while (
+            nodes > 56 and self._step_work(self._shape(projected, nodes)) * _LEAST_STEPS > self.work
+        ):
             nodes = int(nodes / 1.1)
-        plan = self._within_budget(front, nodes)
+        plan = self._within_budget(projected, nodes)
         least = 300 * min(self.effort, 1)
         enough = max(least, min(self.effort, 4) * 12 * math.sqrt(len(self.data)))
         steps = self.work / self._step_work(plan)
         room = math.inf if self.max_bytes is None else self.max_bytes / (node_bytes * plan.nodes)
-        members = 1 if alone else int(max(min(steps / enough, room / 1.1, _MOST_MEMBERS), 1))
-        steps = np.clip(steps / members, least, enough * (2.5 if members == 1 and not alone else 1))
-        return self._scheduled(replace(plan, members=members, shaken=pilot.shaken), steps)
+        members = 1 if alone else int(max(min(steps / enough, room, _MOST_MEMBERS), 1))
+        steps = np.clip(steps / members, least, enough * (2.5 if growth > 1 else 1))
+        return self._scheduled(replace(plan, members=members, noise=pilot.noise), steps)
 
-    def pilot(self, front: Front, nodes: int) -> Plan:
+    def pilot(self, projected: bool, nodes: int, noise: float) -> Plan:
         """A short run of a small forest."""
-        plan = self._within_budget(front, min(nodes, max(len(self.data) // 4, 56)))
+        plan = self._within_budget(projected, min(nodes, max(len(self.data) // 4, 56)))
         steps = np.clip(7 * math.sqrt(len(self.data)), 100, 700) * min(self.effort, 1)
-        return replace(self._scheduled(plan, steps), sweeps=1)
+        return replace(self._scheduled(plan, steps), noise=noise, sweeps=1)
 
-    def _shape(self, front: Front, nodes: int, thrifty: bool = False) -> Plan:
+    def _shape(self, projected: bool, nodes: int, thrifty: bool = False) -> Plan:
         outputs, width = self.data.outputs, len(self.inputs.columns)
         depth = min(3 if nodes < 700 else 4, (nodes + 1).bit_length() - 1)
         size = 128 if nodes < 80 else 256 if nodes < (500 if outputs < 3 else 700) else 512
-        cuts = 7 if outputs > 2 and front != Front.PROJECTIONS else 15
-        count = 4 if front == Front.PROJECTIONS else min(3 * width, size * 2 // 3 // cuts)
-        count = min(
-            count,
-            max(nodes // (15 if outputs > 2 else 40), 6),
-            max(self._affordable_projections(), 1),
-        )
-        count = 0 if front == Front.COLUMNS else self.projections or count
+        cuts = 7 if outputs > 2 else 15
+        count = min(3 * width, size * 2 // 3 // cuts, max(self._affordable_projections(), 1))
+        count = min(count, max(nodes // (15 if outputs > 2 else 40), 6))
+        count = (self.projections or count) * projected
         conditions = max(size - count * cuts, size // 4)
         if self.data.columns > conditions:
             conditions = max(conditions, 512 - count * cuts)
         if self.max_bytes is not None:  # each one in use takes about 10 bits
             conditions = min(conditions, max(self.max_bytes // 8, 16))
         return Plan(
-            front=front,
-            encoder=Encoder(()) if front == Front.PROJECTIONS else self.survey.encoder(conditions),
+            encoder=self.survey.encoder(conditions),
             inputs=self.inputs,
             projections=count,
             cuts=cuts,
             weight_bits=self._weight_bits(),
-            jitter=1.0 if front == Front.PROJECTIONS else 0.3,
             trees=max(round(nodes / (2**depth - 1)), 1),
             depth=depth,
             slots=4 if self.data.columns > 32 else 2 if outputs > 2 and depth < 4 else 3,
@@ -161,14 +141,14 @@ class Planner:
         width = len(self.inputs.columns)
         return (8 * self.max_bytes // 4 - 16 * width - 160) // (width * self._weight_bits() + 16)
 
-    def _within_budget(self, front: Front, nodes: int) -> Plan:
-        plan = self._shape(front, nodes)
+    def _within_budget(self, projected: bool, nodes: int) -> Plan:
+        plan = self._shape(projected, nodes)
         if self.max_bytes is None or self._bytes(plan) <= self.max_bytes:
             return plan
         # The shape follows the number of nodes, and so does what a node costs.
         wanted = nodes
         for _ in range(4):
-            plan = self._shape(front, nodes, thrifty=True)
+            plan = self._shape(projected, nodes, thrifty=True)
             spare = 8 * (_OVERFILL * self.max_bytes - self._bytes(plan)) / self._tree_bits(plan)
             fitting = replace(plan, trees=plan.trees + math.floor(spare))
             if fitting.nodes >= 0.8 * nodes:
@@ -205,7 +185,7 @@ class Planner:
     def _step_work(self, plan: Plan) -> float:
         """About the nanoseconds that a step takes on one core with AVX2."""
         slots, inputs = plan.nodes * plan.slots, plan.encoder.size + plan.projections * plan.cuts
-        lookups = inputs / 4 if plan.as_bits else len(plan.encoder.groups) + 1.5 * plan.projections
+        lookups = min(plan.encoder.size / 4, len(plan.encoder.groups)) + 1.5 * plan.projections
         reads = plan.trees * self.data.outputs * (2**plan.depth / 8 + 1.5)
         mixing = plan.projections * len(plan.inputs.columns) / 10
         row = slots * (0.1 * lookups + 1.2) + reads + mixing
@@ -222,6 +202,6 @@ class Planner:
         decay = 0.15 if self.data.task == Task.VALUES else 0.3 if self.data.outputs > 1 else 0.6
         rates = Rates(choice_decay=0.02, leaves=0.03 * size, leaf_decay=decay / size, others=0.03)
         lookups = plan.depth * plan.slots * (len(plan.encoder.groups) + plan.projections)
-        row = plan.members * plan.trees * (lookups / 2 + 100 + 10 * self.data.outputs)
+        row = plan.members * plan.trees * (lookups / 10 + 30 + 3 * self.data.outputs)
         polish_rows = max(int(min(self.work / 6 / row, 2**25 / self.data.outputs)), 10_000)
         return replace(plan, steps=math.ceil(steps), rates=rates, polish_rows=polish_rows)

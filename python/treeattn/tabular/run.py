@@ -16,8 +16,6 @@ from treeattn.training.history import History
 from treeattn.training.loop import shuffled, train
 from treeattn.training.recipe import Rates, Recipe
 
-_SHAKE = 0.08  # the noise on a column of numbers, as a share of its bins
-
 
 class Encoded:
     """A dataset's rows as a plan reads them, on the device."""
@@ -33,7 +31,7 @@ class Encoded:
         groups = plan.encoder.groups
         ordered = [g.kind == Kind.ABOVE and not data.categorical[g.column] for g in groups]
         self.highest = tensor(np.array([len(group.values) for group in groups], np.float32))
-        self.deviations = _SHAKE * (self.highest + 1) * tensor(np.array(ordered, bool))
+        self.deviations = plan.noise * (self.highest + 1) * tensor(np.array(ordered, bool))
         self.target = tensor(data.target)
         self.weight = None if (data.weight == 1).all() else tensor(data.weight)
 
@@ -51,7 +49,6 @@ class Run:
             self.projector = Projector(plan.inputs, rows.levels[:20_000], *sizes, self.generator)
         parts = nn.ModuleList(filter(None, [self.layer, self.projector]))
         self.recipe = _Recipe(parts.to(rows.device), plan.rates)
-        self.as_bits = plan.as_bits
 
     def train(self, rows: int, until: float, bar: tqdm | None = None) -> None:
         """Goes on to the progress `until`, on the first `rows` rows."""
@@ -64,15 +61,15 @@ class Run:
     def _loss(self, batch: Tensor) -> Tensor:
         rows = self.rows
         codes, position = rows.codes.index_select(0, batch), None
-        if self.plan.shaken:
+        if self.plan.noise:
             codes = self._noisy(codes + 0.5, rows.deviations, rows.highest)
         if self.projector:
             position = self.projector(rows.levels.index_select(0, batch))
-            deviation = self.plan.jitter + 0.2 * self.plan.shaken
+            deviation = 0.3 + 2.5 * self.plan.noise  # in cuts
             codes = torch.cat([self._noisy(position.detach(), deviation, self.plan.cuts), codes], 1)
         x = Codes(codes, rows.ranges, position)
         weight = None if rows.weight is None else rows.weight[batch]
-        return self.layer.loss(x.bits() if self.as_bits else x, rows.target[batch], weight)
+        return self.layer.loss(x, rows.target[batch], weight)
 
     def _noisy(self, position: Tensor, deviation: Tensor | float, highest: Tensor | int) -> Tensor:
         noise = torch.empty_like(position).normal_(generator=self.noise)

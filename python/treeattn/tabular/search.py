@@ -21,8 +21,9 @@ from treeattn.training.seeds import derive
 
 _PILOT_NODES = 336
 _SOLVED = 1e-3  # an error that leaves nothing to gain
-_NOISE_HANDICAP = 1.15  # noise slows learning, which costs a short run more than a long one
-_GROWTH = ((0.15, math.inf), (0.04, 2), (-0.02, 1), (-math.inf, 1 / 3))  # by a pilot's gain
+_NOISES, _FEW_ROWS = (0, 0.08, 0.2), 8000
+_LEAST_GAP = 0.05  # as a share of the error; below it, nothing is memorised for noise to prevent
+_GROWTH = ((0.15, math.inf), (0.04, 2), (-0.06, 1), (-math.inf, 1 / 3))  # by a pilot's gain
 _CHECKS = (0.2, 0.4, 0.6, 0.8)  # the progress at which the history gets the hard model's score
 JOIN_AT = 0.7  # the progress at which held-out rows join the training
 
@@ -47,8 +48,13 @@ class Result:
 class _Trial:
     plan: Plan
     error: float
-    memorises: bool  # whether it errs far less on its training rows
+    gap: float  # by which the error is lower on the training rows
     node_bytes: float  # after pruning, for each node of the plan
+
+    @property
+    def outlook(self) -> float:
+        """A longer run of a larger forest suffers more from what it memorises."""
+        return self.error + self.gap / 2
 
 
 class Search:
@@ -100,33 +106,50 @@ class Search:
 
     def _choose(self) -> Plan:
         planner = self.planner
-        trials = [self._pilot(planner.pilot(front, _PILOT_NODES)) for front in planner.fronts()]
-        best = plain = min(trials, key=attrgetter("error"))
-        if plain.memorises and plain.error > _SOLVED and not self.data.categorical.all():
-            shaken = self._pilot(replace(plain.plan, shaken=True))
-            best = shaken if shaken.error < _NOISE_HANDICAP * plain.error else plain
-        if plain.plan.nodes < _PILOT_NODES / 2:
-            return planner.final(best.plan, 1, best.node_bytes, alone=best.error < _SOLVED)
-        small = self._pilot(planner.pilot(plain.plan.front, plain.plan.nodes // 3))
+        # Few rows are likely to want noise, so that is how their projections are judged.
+        first = _NOISES[self.known < _FEW_ROWS]
+        plans = (planner.pilot(projected, _PILOT_NODES, first) for projected in planner.choices())
+        best = self._best_noise(min(map(self._pilot, plans), key=attrgetter("error")))
+        plan = best.plan
+        if plan.nodes < _PILOT_NODES / 2:
+            return planner.final(plan, 1, best.node_bytes, alone=best.error < _SOLVED)
+        small = self._pilot(planner.pilot(plan.projections > 0, plan.nodes // 3, plan.noise))
         if small.error < _SOLVED:
             return planner.final(small.plan, 1, small.node_bytes, alone=True)
-        # What a threefold size has gained tells what more will.
-        gain = 1 - plain.error / small.error
+        # What a threefold size has gained tells what more will, less what may be chance.
+        gain = 1 - best.error / small.error - len(self.valid) ** -0.5
         growth = next(growth for least, growth in _GROWTH if gain > least)
-        return planner.final(best.plan, growth, best.node_bytes)
+        return planner.final(plan, growth, best.node_bytes)
+
+    def _best_noise(self, first: _Trial) -> _Trial:
+        if first.error < _SOLVED or self.data.categorical.all():
+            return first
+        best, at = first, _NOISES.index(first.plan.noise)
+        for noise in _NOISES[at + 1 :]:
+            if best.gap < _LEAST_GAP * best.error:
+                break
+            trial = self._pilot(replace(first.plan, noise=noise))
+            if trial.outlook >= best.outlook:
+                break
+            best = trial
+        if best is first and at > 0:
+            # Noise slows learning, which costs a short run more than a long one.
+            quiet = self._pilot(replace(first.plan, noise=0))
+            return quiet if quiet.outlook < 0.85 * first.outlook else first
+        return best
 
     def _pilot(self, plan: Plan) -> _Trial:
         data = self.data[: min(self.known, plan.steps * plan.batch)]
         committee = Committee(plan, data, derive(self.settings.seed, 0), self.settings.device)
-        label = f"trying {plan.trees} trees on {plan.front.value}{', with noise' * plan.shaken}"
+        label = f"trying {plan.trees} trees, {plan.projections} projections, noise {plan.noise}"
         with self._bar(plan.steps, label) as bar:
             committee.train(len(data), 1, bar)
             forest = committee.forest(len(data), plan.sweeps, self.budget)
             verdict = judge(forest, self.valid)
             bar.set_postfix_str(f"{data.metric} {verdict.score:.4f}")
-        memorises = judge(forest, data[:5000]).error < verdict.error / 3
+        gap = verdict.error - judge(forest, data[:20_000]).error
         node_bytes = self.budget.size(forest) / plan.nodes
-        return _Trial(plan, max(verdict.error, _SOLVED / 2), memorises, node_bytes)
+        return _Trial(plan, max(verdict.error, _SOLVED / 2), gap, node_bytes)
 
     def _bar(self, steps: int, label: str) -> tqdm:
         return progress_bar(steps, self.settings.verbose, label)
