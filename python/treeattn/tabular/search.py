@@ -13,7 +13,8 @@ from treeattn.model import Forest, Task
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.committee import Committee
 from treeattn.tabular.dataset import Dataset, judge
-from treeattn.tabular.plan import Plan, Planner
+from treeattn.tabular.plan import Plan
+from treeattn.tabular.planner import Planner
 from treeattn.tabular.projector import projection_inputs
 from treeattn.training.history import History
 from treeattn.training.loop import progress_bar
