@@ -40,6 +40,7 @@ bench: .venv/installed
 	.venv/bin/python benchmarks/layer.py --out "$(RESULTS)/layer.json"
 	.venv/bin/python benchmarks/networks.py --data "$(DATA)" --out "$(RESULTS)/networks.json"
 	.venv/bin/python benchmarks/boolean.py "$(DATA)" --out "$(RESULTS)"
+	.venv/bin/python benchmarks/command_line.py --out "$(RESULTS)/command_line.json"
 	.venv/bin/python benchmarks/figures.py --results "$(RESULTS)"
 
 # This one uses the torch that $(PYTHON) has, and needs no network. See docs/cuda.md.

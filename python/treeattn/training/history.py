@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class History:
-    loss: list[float] = field(default_factory=list)  # the training loss of each step
+    loss: list[float] = field(default_factory=list, repr=False)  # the training loss of each step
     valid_steps: list[int] = field(default_factory=list)
     valid_scores: list[float] = field(default_factory=list)  # the hard model's, at `valid_steps`
     metric: str = "accuracy"  # or "R2", or "loss", where lower is better
