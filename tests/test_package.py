@@ -21,8 +21,8 @@ def files(folder, *patterns):
 def test_type_checkers_see_each_lazy_name():
     tree = ast.parse((PACKAGE / "__init__.py").read_text())
     [block] = [node for node in tree.body if isinstance(node, ast.If)]
-    imported = {}
-    exec(compile(ast.Module(block.body, []), "__init__.py", "exec"), {}, imported)
+    imports, imported = [node for node in block.body if isinstance(node, ast.ImportFrom)], {}
+    exec(compile(ast.Module(imports, []), "__init__.py", "exec"), {}, imported)
     assert imported == {name: getattr(treeattn, name) for name in treeattn.__all__}
 
 
