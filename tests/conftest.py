@@ -1,10 +1,12 @@
 import os
 import shlex
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 from hypothesis import settings
 
 from treeattn import _engine
@@ -57,6 +59,27 @@ class Finished(NamedTuple):
 def cli(capsys):
     """Runs a `treeattn` command line in this process."""
     return lambda line: Finished(main(shlex.split(line)), *capsys.readouterr())
+
+
+@pytest.fixture(params=["float64", "device", "no_grad", "inference_mode", "autocast"])
+def unusual_torch(request):
+    """A context with one of the settings that a caller's program may have made."""
+
+    @contextmanager
+    def float64():
+        torch.set_default_dtype(torch.float64)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    return {
+        "float64": float64(),
+        "device": torch.device("meta"),
+        "no_grad": torch.no_grad(),
+        "inference_mode": torch.inference_mode(),
+        "autocast": torch.autocast("cpu"),
+    }[request.param]
 
 
 @pytest.fixture(scope="session")

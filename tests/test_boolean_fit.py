@@ -1,6 +1,7 @@
 import json
 import random as python_random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -112,9 +113,21 @@ def test_a_seed_gives_one_model_and_leaves_global_randomness_alone(exact):
     assert torch.equal(torch.get_rng_state(), torch_before)
 
 
-def test_it_learns_under_no_grad():
-    with torch.no_grad():
-        assert fit_function(random_table(3), effort=QUICK).rows_wrong == 0
+def fit_majority(_=None):
+    """It takes each kind of gradient descent."""
+    fitted = fit_function(samples(lambda x: x.sum(1) > 15, 30, 200), effort=0.005)
+    return fitted.model.to_bytes(), fitted.history.loss
+
+
+def test_the_callers_torch_settings_change_nothing(unusual_torch):
+    expected = fit_majority()
+    with unusual_torch:
+        assert fit_majority() == expected
+
+
+def test_fits_in_threads_do_not_disturb_each_other():
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(fit_majority, range(3))) == [fit_majority()] * 3
 
 
 def test_samples_generalise_and_the_summary_names_the_validation():

@@ -3,6 +3,7 @@
 import pickle
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -316,6 +317,21 @@ def test_a_seed_gives_the_same_bytes_and_global_random_states_are_left_alone():
     first, again, other, _ = (fitted.model_.to_bytes() for fitted in fits)
     assert first == again != other
     assert states() == before
+
+
+def fit_with_projections(_=None):
+    return quick(projections=2).fit(X, Y).model_.to_bytes()
+
+
+def test_the_callers_torch_settings_change_nothing(unusual_torch):
+    expected = fit_with_projections()
+    with unusual_torch:
+        assert fit_with_projections() == expected
+
+
+def test_fits_in_threads_do_not_disturb_each_other():
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(fit_with_projections, range(3))) == {fit_with_projections()}
 
 
 @pytest.mark.parametrize(

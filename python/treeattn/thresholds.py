@@ -106,7 +106,9 @@ class Thresholds(nn.Module):
         return centre, spread
 
     def _levels(self) -> Tensor:
-        return torch.arange(1, self.count + 1).to(self.cuts) / (self.count + 1)
+        return torch.arange(1, self.count + 1, device=self.cuts.device).to(self.cuts) / (
+            self.count + 1
+        )
 
     def _checked(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):

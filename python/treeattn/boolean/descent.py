@@ -1,9 +1,8 @@
 """The gradient descent that every fit of a Boolean function starts with."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +22,9 @@ from treeattn.training.history import History
 from treeattn.training.loop import shuffled, train
 from treeattn.training.recipe import Recipe
 
-Module = TypeVar("Module", bound=nn.Module)
-
 _TREE_STEPS, _FOREST_STEPS, _SUM_STEPS = 400, 800, 1600
 _BATCH = 256
+_FLOATS: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}  # whatever the defaults are
 _DEPTH = 6
 _FORESTS = ((40, 4), (20, 4), (20, 3), (10, 3), (5, 3))  # trees and depth, largest first
 _LEAF_LEVELS = 7  # on either side of zero
@@ -38,7 +36,7 @@ def descend_tree(function: BooleanFunction, features: Features, job: Job) -> Res
     """One hardened tree, whose condition i is feature i."""
     job.announce(f"gradient descent on {features.name}")
     width, n_outputs = len(features.feature), function.shape[1]
-    layer = _seeded(job, TreeAttention, width, n_outputs, depth=min(width + 2, _DEPTH))
+    layer = _layer(job, width, n_outputs, depth=min(width + 2, _DEPTH))
     history = _train(
         nn.Identity(), layer, features.read(function.inputs), function, _TREE_STEPS, job
     )
@@ -49,7 +47,7 @@ def descend_forest(function: BooleanFunction, job: Job) -> Result | None:
     """The largest forest that the budget holds, if it holds any."""
     features = Features.of_inputs(function.shape[0])
     for trees, depth in _FORESTS:
-        layer = _seeded(job, TreeAttention, *function.shape, trees=trees, depth=depth)
+        layer = _layer(job, *function.shape, trees=trees, depth=depth)
         if not job.budget.holds(_coarsen(_harden(layer, features))):
             continue
         job.announce(f"gradient descent on {trees} trees")
@@ -64,20 +62,30 @@ def learn_sums(function: BooleanFunction, inputs: Features, job: Job) -> tuple[N
     """The weights and cuts for `Features.with_sums`, learned through trees that read the sums."""
     job.announce("gradient descent on sums of inputs")
     signs = inputs.read(function.inputs).astype(np.float32) * 2 - 1
-    linear, thresholds = _seeded(job, nn.Linear, signs.shape[1], _SUMS), Thresholds(_SUMS, _CUTS)
+    linear, thresholds = _linear(job, signs.shape[1]), Thresholds(_SUMS, _CUTS, **_FLOATS)
     with torch.no_grad():
         linear.weight /= _SUM_PACE
     thresholds.calibrate(linear(torch.from_numpy(signs[:: 1 + len(signs) // 4096])))
     shape = {"depth": 3, "trees": 4, "slots": 2}
-    layer = _seeded(job, TreeAttention, thresholds.out_features, function.shape[1], **shape)
+    layer = _layer(job, thresholds.out_features, function.shape[1], **shape)
     _train(nn.Sequential(linear, thresholds), layer, signs, function, _SUM_STEPS, job)
     return to_numpy(linear.weight), to_numpy(thresholds.values() - linear.bias[:, None])
 
 
-def _seeded(job: Job, kind: Callable[..., Module], *sizes: int, **options: int) -> Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(job.seed())
-        return kind(*sizes, **options)
+def _generator(job: Job) -> torch.Generator:
+    return torch.Generator().manual_seed(job.seed())
+
+
+def _layer(job: Job, *sizes: int, **shape: Any) -> TreeAttention:
+    return TreeAttention(*sizes, **shape, **_FLOATS, generator=_generator(job))
+
+
+def _linear(job: Job, width: int) -> nn.Linear:
+    """Drawn as torch draws it, but not from the global state, which other threads share."""
+    linear, generator = nn.Linear(width, _SUMS, device="meta", dtype=torch.float32), _generator(job)
+    for parameter in linear.to_empty(device="cpu").parameters():
+        nn.init.uniform_(parameter, -(width**-0.5), width**-0.5, generator)
+    return linear
 
 
 def _train(
@@ -91,14 +99,13 @@ def _train(
     rows = function.care.any(axis=1)
     targets = np.where(function.care, function.outputs, np.float32("nan"))
     x, y = torch.from_numpy(inputs[rows]), torch.from_numpy(targets[rows])
-    batches = shuffled(len(x), _BATCH, torch.Generator().manual_seed(job.seed()))
+    batches = shuffled(len(x), _BATCH, _generator(job))
     recipe, history = Recipe(nn.Sequential(front, layer)), History()
 
     def loss_of(batch: Tensor) -> Tensor:
         return layer.loss(front(x[batch]), y[batch])
 
-    with torch.enable_grad():
-        train(loss_of, batches, recipe, math.ceil(job.effort * steps), history)
+    train(loss_of, batches, recipe, math.ceil(job.effort * steps), history)
     return history
 
 

@@ -14,6 +14,7 @@ from treeattn.boolean.report import FunctionFit
 from treeattn.boolean.sampled import choose
 from treeattn.data.function import BooleanFunction
 from treeattn.model import Column, Forest, Model, Schema, nbytes
+from treeattn.training.loop import plain_modes
 
 Function = BooleanFunction | tuple[ArrayLike, ArrayLike]
 
@@ -60,7 +61,8 @@ def fit_function(
         raise ValueError(f"{known} rows are too few to hold any out; give `valid` rows")
 
     validation = None if valid is None else "the given validation rows"
-    with tqdm(disable=not progress, leave=False, bar_format="{elapsed} {desc}") as bar:
+    bar = tqdm(disable=not progress, leave=False, bar_format="{elapsed} {desc}")
+    with bar, plain_modes("cpu"):
         job = Job(budget, effort, np.random.default_rng(seed), bar)
         if exact:
             result = judged = learn_exactly(function, job)

@@ -29,6 +29,7 @@ from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.holdout import Holdout, hold_out
 from treeattn.tabular.importance import importances
 from treeattn.tabular.search import Search, Settings
+from treeattn.training.loop import plain_modes
 
 MOST_PROJECTIONS, MOST_EFFORT = 256, 1000
 
@@ -113,7 +114,8 @@ class _Estimator(BaseEstimator):
             valid = self._given(eval_set, data, schema, coding)
 
         budget = Budget(None if self.max_bytes is None else int(self.max_bytes), coding.restore)
-        result = Search(data, len(split.known), valid, budget, settings).result()
+        with plain_modes(settings.device.type):
+            result = Search(data, len(split.known), valid, budget, settings).result()
         self.model_ = Model(coding.restore(result.forest), schema)
         self.validation_score_, self.validation_ = result.score, split.phrase
         self.history_ = result.history

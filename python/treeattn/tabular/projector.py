@@ -1,6 +1,7 @@
 """The learned projection: whole-number mixes of the columns, cut at equal steps."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,12 +68,13 @@ class Projector(nn.Module):
         super().__init__()
         self.inputs, self.cuts, self.bits, self.rounding = inputs, cuts, bits, False
         x = sample.cpu().double()
-        covariance = torch.atleast_2d(x.T.cov(correction=0)) + 0.1 * torch.eye(x.shape[1])
+        like: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
+        covariance = torch.atleast_2d(x.T.cov(correction=0)) + 0.1 * torch.eye(x.shape[1], **like)
         self.register_buffer("mean", x.mean(0).float())
         self.register_buffer("covariance", covariance.float())
         self.register_buffer("basis", _basis(covariance).float())
-        self.register_buffer("unit", torch.zeros(count, 1))
-        self.directions = nn.Parameter(torch.randn(count, x.shape[1], generator=generator))
+        self.register_buffer("unit", torch.zeros(count, 1, **like))
+        self.directions = nn.Parameter(torch.randn(count, x.shape[1], generator=generator, **like))
 
     @torch.no_grad()
     def move_to(self, progress: float) -> None:

@@ -55,14 +55,13 @@ class Run:
         history, steps = self.history, self.plan.steps
         start, stop = len(history.loss), round(until * steps)
         batches = shuffled(rows, self.plan.batch, self.generator, self.rows.device)
-        with torch.enable_grad():
-            train(self._loss, batches, self.recipe, steps, history, start=start, stop=stop, bar=bar)
+        train(self._loss, batches, self.recipe, steps, history, start=start, stop=stop, bar=bar)
 
     def _loss(self, batch: Tensor) -> Tensor:
         rows = self.rows
         codes, position = rows.codes.index_select(0, batch), None
         if self.plan.noise:
-            codes = self._noisy(codes + 0.5, rows.deviations, rows.highest)
+            codes = self._noisy(codes.float() + 0.5, rows.deviations, rows.highest)
         if self.projector:
             position = self.projector(rows.levels.index_select(0, batch))
             deviation = 0.3 + 2.5 * self.plan.noise  # in cuts
@@ -85,6 +84,7 @@ class Run:
             slots=plan.slots,
             leaves="values" if data.task == Task.VALUES else "classes" if many else "bits",
             leaf_bits=plan.leaf_bits,
+            device="cpu",  # where the generator is
             dtype=torch.float32,
             generator=self.generator,
         )

@@ -49,7 +49,9 @@ def _examples(
     for x, y, weight in data.some(min(rows, MOST_ROWS)):
         bits = read(x)
         leading = bits.shape[:-1]
-        weight = torch.ones(leading) if weight is None else for_each_target(weight, bits)
+        weight = (
+            torch.ones(leading, device="cpu") if weight is None else for_each_target(weight, bits)
+        )
         arrays = (bits, head.checked_target(leading, y).float(), weight.float())
         parts.append(tuple(a.flatten(0, len(leading) - 1)[:most].cpu().numpy() for a in arrays))
         if (most := most - leading.numel()) <= 0:

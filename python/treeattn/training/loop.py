@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -64,6 +65,17 @@ def train(
     return stop
 
 
+@contextmanager
+def plain_modes(device_type: str) -> Iterator[None]:
+    """Gradients and no autocast, whatever the caller has set: for a learner of its own modules."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device_type, enabled=False),
+    ):
+        yield
+
+
 def progress_bar(steps: int, shown: bool = True, label: str = "fitting", done: int = 0) -> tqdm:
     """A bar on standard error. Close it, or use it in a `with`."""
     return tqdm(total=steps, initial=done, desc=label, unit="step", disable=not shown)
@@ -74,7 +86,8 @@ def shuffled(
 ) -> Iterator[Tensor]:
     """Endless batches of row numbers, of nearly equal size; each row comes once in each pass."""
     while True:
-        order = torch.randperm(rows, generator=generator).to(device, non_blocking=True)
+        order = torch.randperm(rows, generator=generator, device="cpu")
+        order = order.to(device, non_blocking=True)
         yield from order.tensor_split(-(-rows // batch_size))
 
 
