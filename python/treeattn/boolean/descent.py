@@ -76,8 +76,8 @@ def _generator(job: Job) -> torch.Generator:
     return torch.Generator().manual_seed(job.seed())
 
 
-def _layer(job: Job, *sizes: int, **shape: Any) -> TreeAttention:
-    return TreeAttention(*sizes, **shape, **_FLOATS, generator=_generator(job))
+def _layer(job: Job, inputs: int, outputs: int, **shape: Any) -> TreeAttention:
+    return TreeAttention(inputs, outputs, **shape, **_FLOATS, generator=_generator(job))
 
 
 def _linear(job: Job, width: int) -> nn.Linear:
