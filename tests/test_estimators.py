@@ -172,6 +172,11 @@ def test_max_bytes_is_honoured_from_the_smallest_size_up(target, spare, projecti
     assert np.isfinite(estimator.predict(X)).all()
 
 
+def test_the_smallest_model_spends_a_few_bits_on_a_class():
+    uneven = np.digitize(X[:, 0], np.linspace(-2, 2, 9))
+    assert quick(max_bytes=32).fit(X, uneven).model_.nbytes <= 32
+
+
 def test_a_projection_is_kept_where_it_helps_and_never_with_projections_0():
     wide = np.random.default_rng(0).normal(size=(1500, 8))
     slanted = wide.sum(1) > 0
@@ -180,6 +185,11 @@ def test_a_projection_is_kept_where_it_helps_and_never_with_projections_0():
     assert "mix[" in mixing.model_.rules()
     assert raw.model_.forest.projection is None
     assert mixing.feature_importances_.min() > 0.05
+
+
+def test_no_more_projections_are_learned_than_were_asked_for(monkeypatch):
+    monkeypatch.setattr("treeattn.tabular.planner.step_work", lambda *_: 1)  # time for a committee
+    assert len(quick(projections=2).fit(X, Y).model_.forest.projection.bias) <= 2
 
 
 def test_importances_name_the_columns_that_matter():

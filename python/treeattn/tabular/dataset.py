@@ -67,7 +67,7 @@ class Dataset:
     def constant_forest(self) -> Forest:
         """The smallest model of all, which gives the prior."""
         prior, unit = self.prior(), np.full(self.outputs, 1 / 16, np.float32)
-        origin = prior * (self.task == Task.VALUES)
+        origin = np.where(self.task == Task.VALUES, prior, 0)
         bias = ((prior - origin) / unit).round().astype(np.int32)
         nothing = above(np.zeros(0, int), np.zeros(0))
         return Forest(self.task, self.columns, nothing, (), bias, unit, origin)

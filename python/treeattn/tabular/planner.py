@@ -61,6 +61,7 @@ class Planner:
         enough = max(least, min(self.effort, 4) * 12 * math.sqrt(len(self.data)))
         steps = self.work / step_work(plan, self.data)
         room = math.inf if self.max_bytes is None else self.max_bytes / (node_bytes * plan.nodes)
+        alone = alone or bool(self.projections)  # each member would learn as many of its own
         members = 1 if alone else int(max(min(steps / enough, room, _MOST_MEMBERS), 1))
         steps = np.clip(steps / members, least, enough * (2.5 if growth > 1 else 1))
         return self._scheduled(replace(plan, members=members, noise=pilot.noise), steps)
