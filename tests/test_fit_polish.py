@@ -12,6 +12,17 @@ from treeattn.networks import hard_inputs
 from treeattn.softening import adopt
 
 
+def test_a_default_device_changes_nothing():
+    x, y = torch.eye(8).repeat(4, 1).bool(), torch.arange(32) % 2
+    first, second = (
+        TreeAttention(8, 1, depth=2, generator=torch.Generator().manual_seed(0)) for _ in range(2)
+    )
+    treeattn.fit(first, x, y, steps=10, progress=False)
+    with torch.device("meta"):
+        treeattn.fit(second, x, y, steps=10, progress=False)
+    assert_same_state(first, second)
+
+
 @settings(max_examples=60)
 @given(
     kind=st.sampled_from([("classes", 2), ("classes", 4), ("bits", 2), ("values", 2)]),

@@ -126,8 +126,8 @@ class Rows(Feed):
         return checksum
 
     def _drawn(self, rows: int) -> Tensor:
-        order = torch.randperm(self._rows, generator=torch.Generator().manual_seed(self.seed))
-        return order[:rows].to(self.device)
+        generator = torch.Generator().manual_seed(self.seed)
+        return torch.randperm(self._rows, generator=generator, device="cpu")[:rows].to(self.device)
 
     def _in_batches(self, rows: Tensor) -> Iterator[Batch]:
         return map(self._take, rows.split(max(self._batch_size, len(self.sample.y))))
