@@ -21,7 +21,7 @@ from forests import (
     random_rows,
     rows_and_scores,
 )
-from treeattn.model import Model, Tree
+from treeattn.model import Model, Tree, project
 
 
 @settings(max_examples=80)
@@ -37,7 +37,7 @@ def test_leaves_and_projections_are_those_of_the_stored_forest(forest):
     model, rows = Model(forest), random_rows(forest, 20)
     assert_array_equal(model.leaves(rows), plain_leaves(model.forest, rows))
     features = [plain_projected(model.forest.projection, row) for row in rows.tolist()]
-    assert model.projected(rows).tolist() == features
+    assert project(model.forest.projection, rows).tolist() == features
 
 
 @pytest.mark.parametrize("forest", assorted_forests())

@@ -1,7 +1,7 @@
 """From a layer's parameters to the hard trees that make each choice the likelier way."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +60,12 @@ def above(features: NDArray[np.integer], values: NDArray[np.floating]) -> Condit
     return Conditions(
         features.astype(np.int32), kinds, values.astype(np.float32), np.zeros(count, bool)
     )
+
+
+def rescaled(forest: Forest, origin: NDArray[np.float64], unit: NDArray[np.float64]) -> Forest:
+    """The forest whose values are `origin + unit * v`, where this one gives `v`."""
+    step = (unit * forest.unit).astype(np.float32).clip(min=np.finfo(np.float32).tiny)
+    return replace(forest, origin=origin + unit * forest.origin, unit=step)
 
 
 def to_numpy(parameter: Tensor) -> NDArray[np.float64]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from treeattn import functional, logic, losses
 from treeattn.functional import Input
 from treeattn.grid import LeafGrid
-from treeattn.hard_trees import TASKS, HardTrees, above, hard_trees, to_numpy
+from treeattn.hard_trees import TASKS, HardTrees, above, hard_trees, rescaled, to_numpy
 from treeattn.model import Conditions, Forest, Model, Projection
 
 LIMITS = {"depth": 20, "slots": 16, "leaf_bits": 8}
@@ -186,9 +186,7 @@ class TreeAttention(nn.Module):
         forest = self.hard_trees().forest(n_columns, conditions, projection)
         if self.leaf_kind != "values":
             return forest
-        origin, unit = to_numpy(self.origin).sum(0), to_numpy(self.unit)
-        step = (unit * forest.unit).astype(np.float32).clip(min=np.finfo(np.float32).tiny)
-        return replace(forest, origin=origin + unit * forest.origin, unit=step)
+        return rescaled(forest, to_numpy(self.origin).sum(0), to_numpy(self.unit))
 
     def extra_repr(self) -> str:
         return (

@@ -31,9 +31,8 @@ def predict(
     loaded = Model.load(model)
     columns = _Columns(loaded, proba, raw)
     batches = open_feed(data, reading, loaded).with_columns(keep)
-    pending = _csv(
-        [[columns.cell(name)] for name in [*keep, *columns.names]]
-    )  # until a batch is read
+    # The header waits for the first batch, so that a bad file gives no output.
+    pending = _csv([[columns.cell(name)] for name in [*keep, *columns.names]])
     with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:
         for rows, kept in batches:
             cells = [texts.map(columns.cell, object).tolist() for texts in kept]

@@ -15,9 +15,9 @@ from treeattn.model.explain import Explanation, explain, one_row
 from treeattn.model.files import StrPath
 from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
 from treeattn.model.header import to_header
-from treeattn.model.rows import NATIVE, project, to_numbers, to_rows
+from treeattn.model.rows import NATIVE, to_numbers
 from treeattn.model.rules import rules
-from treeattn.model.schema import Column, Schema
+from treeattn.model.schema import Column, Schema, plain_outputs
 from treeattn.model.wording import Wording
 
 if TYPE_CHECKING:
@@ -171,10 +171,6 @@ class Model:
         """The leaf reached in each tree [B, T], as an index into `forest.trees[t].leaves`."""
         return self._engine.leaves(self._rows(X), threads)
 
-    def projected(self, X: Any) -> NDArray[np.int32]:
-        """The features [B, P] of `forest.projection`."""
-        return project(self.forest.projection, to_rows(X, self._schema))
-
     def rules(self) -> str:
         """The whole model as exact pseudo-code, in the user's names and labels."""
         return rules(self._wording)
@@ -215,10 +211,9 @@ class Model:
         return to_numbers(X, self._schema)
 
     def _plain_schema(self) -> Schema:
-        n_outputs = 1 if self.task is Task.CLASSES else self._engine.n_outputs
         return Schema(
             tuple(Column(f"x{i}") for i in range(self._engine.n_columns)),
-            ("y",) if n_outputs == 1 else tuple(f"y{i}" for i in range(n_outputs)),
+            plain_outputs(self.task, self._engine.n_outputs),
         )
 
     def _checked(self, schema: Schema) -> Schema:

@@ -3,11 +3,19 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from treeattn.model.forest import Task
+
 Label = str | int | float | bool
 
 
 def written(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def plain_outputs(task: Task, scores: int) -> tuple[str, ...]:
+    """The names of outputs that the user has not named."""
+    one = task == Task.CLASSES or scores == 1
+    return ("y",) if one else tuple(f"y{at}" for at in range(scores))
 
 
 @dataclass(frozen=True)

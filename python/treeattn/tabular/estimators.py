@@ -23,6 +23,7 @@ from treeattn import ops
 from treeattn.data.columns import describe, training_rows
 from treeattn.model import Model, Schema, Task, to_rows
 from treeattn.model.rows import column_keys
+from treeattn.model.schema import plain_outputs
 from treeattn.tabular import targets
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset
@@ -291,5 +292,4 @@ def _output_names(y: Any, coding: targets.Targets) -> tuple[str, ...]:
     names = list(y.columns) if isinstance(y, pd.DataFrame) else [getattr(y, "name", None)]
     if all(isinstance(name, str) for name in names):
         return tuple(map(str, names))
-    count = 1 if coding.task == Task.CLASSES else coding.outputs
-    return ("y",) if count == 1 else tuple(f"y{at}" for at in range(count))
+    return plain_outputs(coding.task, coding.outputs)

@@ -1,6 +1,6 @@
 """The user's targets as the learner's, and a trained forest back in the user's units."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from pandas.api.types import infer_dtype
 from sklearn.utils.validation import check_array, column_or_1d
 
 from treeattn.data.columns import label
+from treeattn.hard_trees import rescaled
 from treeattn.model import Forest, Label, Task
 
 MOST_CLASSES = 4096
@@ -81,9 +82,7 @@ class Values:
         return target[:, 0]
 
     def restore(self, forest: Forest) -> Forest:
-        unit = (self.deviation * forest.unit).astype(np.float32)
-        unit = unit.clip(min=np.finfo(np.float32).tiny)
-        return replace(forest, unit=unit, origin=self.mean + self.deviation * forest.origin)
+        return rescaled(forest, self.mean, self.deviation)
 
 
 Targets = Classes | Bits | Values
