@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -110,7 +109,11 @@ class Search:
         # Few rows are likely to want noise, so that is how their projections are judged.
         first = _NOISES[self.known < _FEW_ROWS]
         plans = (planner.pilot(projected, _PILOT_NODES, first) for projected in planner.choices())
-        best = self._best_noise(min(map(self._pilot, plans), key=attrgetter("error")))
+        # Projections take conditions from the categories, which they cannot read in their place.
+        handicap = 1 + 0.03 * self.data.categorical.mean()
+        trials = map(self._pilot, plans)
+        best = min(trials, key=lambda t: t.error * (handicap if t.plan.projections else 1))
+        best = self._best_noise(best)
         plan = best.plan
         if plan.nodes < _PILOT_NODES / 2:
             return planner.final(plan, 1, best.node_bytes, alone=best.error < _SOLVED)
