@@ -46,7 +46,7 @@ class HardTrees:
         leaves, children = self.leaves, heap_children(self.inputs.shape[1])
         parts = (self.inputs, self.negate, self.boundary, leaves.levels, leaves.scales.tolist())
         trees = tuple(Tree(children, *part) for part in zip(*parts, strict=True))
-        origin = leaves.origin * (self.task == Task.VALUES)
+        origin = np.where(self.task == Task.VALUES, leaves.origin, 0)  # -0.0 would cost bytes
         bias = ((leaves.origin - origin) / leaves.unit).round().astype(np.int32)
         return Forest(
             self.task, n_columns, conditions, trees, bias, leaves.unit, origin, projection

@@ -96,6 +96,7 @@ class Projector(nn.Module):
         return nn.functional.linear(x - self.mean, self.weights()) + (self.cuts + 1) / 2
 
     def harden(self) -> Projection:
+        """If the weights are not yet rounded in training, they are from now on."""
         self.move_to(1)
         unit = to_numpy(self.unit)[:, 0]
         weights = (to_numpy(self.weights()) / unit[:, None]).round()
