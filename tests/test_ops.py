@@ -84,6 +84,39 @@ def test_long_tiles_with_and_without_a_memo(kind, scales, device, each_isa):
         assert_within_contract(actual, exact(sample))
 
 
+@pytest.mark.parametrize("kind", [KINDS[i] for i in (0, 1, 3)], ids=str)
+@pytest.mark.parametrize(("lead", "leaf_scale"), [(8, 1.8), (12, 2.5), (22, 3), (300, 30)])
+@pytest.mark.parametrize("heads", [1, 3])
+def test_wide_beliefs_into_nearly_certain_selections(
+    kind, lead, leaf_scale, heads, device, each_isa
+):
+    """Up to `heads` inputs of each slot lead the rest, so one product gives both halves."""
+    shape = {"rows": 550, "inputs": 70, "trees": 3, "slots": 2}
+    sample = replace(kind, scale=12, leaf_scale=leaf_scale, **shape)
+
+    def tensors(dtype, device):
+        t = {name: v.detach() for name, v in sample.tensors().items()}
+        ranks = t["select"].argsort(-1, descending=True).argsort(-1)
+        leading = ranks < torch.arange(18).view(3, 3, 2, 1) % heads + 1
+        t["select"] = t["select"] / 12 + lead * leading
+        t["x"][:9] = logic.from_bits(t["x"][:9, :, 1] > -0.7)
+        t["x"][9:40] = logic.belief(t["x"][9:40, :, 0].abs() + 9)  # every tail is nearly true
+        label = {"label": t.pop("label").to(device)} if "label" in t else {}
+        return {name: v.to(device, dtype).requires_grad_() for name, v in t.items()} | label
+
+    def operator(t):
+        function, arguments = sample.operator(t)
+        results = function(*arguments)
+        return results if isinstance(results, tuple) else (results,)
+
+    expected = with_gradients(sample.plain, tensors(torch.float64, "cpu"))
+    for _ in each_isa():
+        for call in (sample.native, operator):
+            assert_within_contract(with_gradients(call, tensors(torch.float32, device)), expected)
+        actual = with_gradients(sample.native, tensors(torch.float64, device))
+        assert_within_contract(actual, expected, 1e-9)
+
+
 @pytest.mark.parametrize("change", ["threads", "instruction set"])
 def test_a_memo_from_another_plan_is_not_used(change, monkeypatch):
     sample = Sample("codes", "label", rows=1500, inputs=30, trees=5, depth=2)

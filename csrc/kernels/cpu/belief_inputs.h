@@ -10,8 +10,8 @@
 namespace treeattn::cpu {
 namespace {
 
-// Wide inputs go in pieces of this many, which stay in the second-level cache.
-constexpr int64_t kInputs = 288;
+// The products take this many inputs and rows at a time, which stay in the second-level cache.
+constexpr int64_t kInputs = 288, kBlockRows = 96;
 
 // A row's probabilities for the band of inputs that starts at vector `v`. The lanes past the row's
 // inputs mean nothing.
@@ -32,28 +32,33 @@ class BeliefGradient final : public InputGradient {
         grad_x_(grad_x),
         vectors_(ceil_div(p.inputs, kLanes)),
         rows_(plan.rows_of(tiles)),
-        natural_(plan.largest.slot_vectors * kLanes, vectors_),
+        selection_(vectors_, plan.largest.slot_vectors * kLanes),
+        block_(kBlockRows, kSlots),
         sums_(rows_.end - rows_.begin, vectors_) {
-    natural_.fill(0);
     sums_.fill(0);
   }
 
   void begin(const Group& group, const Plane& selection) override {
     slot_vectors_ = group.slot_vectors;
     for (int64_t v = 0; v < slot_vectors_; ++v)
-      lanes_to_rows<false>(spaced(selection[v], 1), p_.inputs, natural_.rows(v * kLanes), kLanes);
+      for (int64_t i = 0; i < p_.inputs; i += kLanes)
+        rows_to_lanes(strided(reals(selection[v] + i), kLanes), p_.inputs - i, kLanes,
+                      selection_[i / kLanes] + v * kLanes, 1);
   }
 
   void add(const Tile& tile, const Plane& grad_y) override {
-    constexpr int64_t kRows = 48, kSlots = 32;  // rows and slot vectors that share the cache
     for (int64_t i = 0; i < vectors_; i += kInputs / kLanes) {
       for (int64_t v = 0; v < slot_vectors_; v += kSlots) {
-        for (int64_t r = 0; r < tile.rows; r += kRows) {
-          gemm<true>(std::min(kRows, tile.rows - r), std::min(kInputs / kLanes, vectors_ - i),
-                     {reals(grad_y[v] + r), kLanes, 1},
-                     {natural_[v * kLanes] + i, natural_.stride(), 1},
+        const int64_t slots = std::min(kSlots, slot_vectors_ - v);
+        for (int64_t r = 0; r < tile.rows; r += kBlockRows) {
+          const int64_t rows = std::min(kBlockRows, tile.rows - r);
+          for (int64_t k = 0; k < slots; ++k)
+            for (int64_t j = 0; j < rows; ++j) block_[j][k] = grad_y[v + k][r + j];
+          gemm<true>(rows, std::min(kInputs / kLanes, vectors_ - i),
+                     {reals(block_[0]), block_.stride() * kLanes, 1},
+                     {selection_[i] + v * kLanes, 1, selection_.stride()},
                      {sums_[tile.first_row + r - rows_.begin] + i, sums_.stride(), 1},
-                     {kLanes, std::min(kSlots, slot_vectors_ - v), grad_y.stride() * kLanes});
+                     slots * kLanes);
         }
       }
     }
@@ -79,11 +84,15 @@ class BeliefGradient final : public InputGradient {
   }
 
  private:
+  static constexpr int64_t kSlots = 32;  // vectors that share the first-level cache
+
   const Problem<Real>& p_;
   Real* const grad_x_;
   const int64_t vectors_;
   const Range rows_;
-  const Plane natural_, sums_;  // [slot][input] and [row][input]
+  const Plane selection_;  // [input vector][slot]
+  const Plane block_;      // of grad_y, as [row][slot vector]
+  const Plane sums_;       // [row][input]
   int64_t slot_vectors_ = 0;
 };
 
@@ -94,33 +103,36 @@ class BeliefInputs final : public Inputs {
         plan_(plan),
         vectors_(round_up(ceil_div(p.inputs, kLanes), kBand)),
         yes_(round_up(p.rows, kLanes), vectors_),
-        no_(plan.tiles) {
+        no_(plan.tiles),
+        columns_(plan.tiles) {
     for_each_piece(plan, kLanes, threads, [&](const Tile& tile, int64_t piece) {
       [[maybe_unused]] const FlushSubnormals flush;
       const Range rows = part_of(tile.padded_rows(), piece, kLanes);
       for (int64_t r = tile.first_row + rows.begin; r < tile.first_row + rows.end; ++r)
-        normalise<&Belief<Band>::yes>(r, yes_[r]);
+        normalise(r, yes_[r], [](Vec, Vec yes) { return yes; });
     });
   }
 
   void select(int half, const Group& group, const Tile& tile, const Plane& selection,
               const Plane& y) const override {
     in_pieces(p_.inputs, [&](auto add, int64_t i, int64_t length) {
-      gemm<add>(tile.padded_rows(), group.slot_vectors, {rows(half, tile) + i, row_stride(), 1},
-                {selection[0] + i, 1, selection.stride()}, {y[0], 1, y.stride()}, {length});
+      for (int64_t r = 0; r < tile.padded_rows(); r += kBlockRows) {
+        gemm<add>(std::min(kBlockRows, tile.padded_rows() - r), group.slot_vectors,
+                  {rows(half, tile) + r * row_stride() + i, row_stride(), 1},
+                  {selection[0] + i, 1, selection.stride()}, {y[0] + r, 1, y.stride()}, length);
+      }
     });
   }
 
   void select_backward(int half, const Group& group, const Tile& tile, const Plane& grad_y,
                        const Plane& grad_selection) const override {
-    constexpr int64_t kRows = 128;  // of which the first-level cache holds a line each
     for (int64_t i = 0; i < p_.inputs; i += kInputs) {
-      for (int64_t r = 0; r < tile.rows; r += kRows) {
+      for (int64_t r = 0; r < tile.rows; r += kBlockRows) {
         gemm<true>(std::min(kInputs, p_.inputs - i), group.slot_vectors,
                    {rows(half, tile) + r * row_stride() + i, 1, row_stride()},
                    {grad_y[0] + r, 1, grad_y.stride()},
                    {grad_selection[0] + i, 1, grad_selection.stride()},
-                   {std::min(kRows, tile.rows - r)});
+                   std::min(kBlockRows, tile.rows - r));
       }
     }
   }
@@ -130,36 +142,60 @@ class BeliefInputs final : public Inputs {
     return std::make_unique<BeliefGradient>(p_, plan_, tiles, grads.x);
   }
 
+  std::unique_ptr<Heads> heads() const override {
+    return std::make_unique<Heads>(p_, plan_,
+                                   [this](const Tile& t) -> const Plane& { return columns(t); });
+  }
+
  private:
-  // The false half of a tile is made when a task first needs it.
-  struct FalseHalf {
+  // A form of a tile that is made when a task first needs it.
+  struct Lazy {
     std::once_flag made;
-    Plane rows;
+    Plane plane;
   };
 
   const Real* rows(int half, const Tile& tile) const {
     if (half) return reals(yes_[tile.first_row]);
-    FalseHalf& no = no_[tile.index];
+    Lazy& no = no_[tile.index];
     std::call_once(no.made, [&] {
-      no.rows = Plane(tile.padded_rows(), vectors_);
+      no.plane = Plane(tile.padded_rows(), vectors_);
       for (int64_t r = 0; r < tile.padded_rows(); ++r)
-        normalise<&Belief<Band>::no>(tile.first_row + r, no.rows[r]);
+        normalise(tile.first_row + r, no.plane[r], [](Vec half, Vec) { return half; });
     });
-    return reals(no.rows[0]);
+    return reals(no.plane[0]);
   }
   int64_t row_stride() const { return yes_.stride() * kLanes; }
 
-  template <Band Belief<Band>::* Half>
-  void normalise(int64_t row, Vec* to) const {
-    for (int64_t v = 0; v < vectors_; v += kBand)
-      *bands(to + v) = row < p_.rows ? beliefs_at(p_, row, v).*Half : Band{};
+  const Plane& columns(const Tile& tile) const {
+    Lazy& columns = columns_[tile.index];
+    std::call_once(columns.made, [&] {
+      const Plane& to = columns.plane = Plane(p_.inputs, tile.strips * kBand);
+      const Plane rows(kLanes, vectors_);
+      for (int64_t r = 0; r < tile.strips * kStrip; r += kLanes) {
+        for (int j = 0; j < kLanes; ++j)
+          normalise(tile.first_row + r + j, rows[j],
+                    [](Vec no, Vec yes) { return packed(no, yes); });
+        rows_to_lanes(rows.rows(0), kLanes, p_.inputs, to[0] + r / kLanes, to.stride());
+      }
+    });
+    return columns.plane;
+  }
+
+  // Writes `form(no, yes)` of a row's beliefs, or zeros past the last row.
+  template <class Form>
+  void normalise(int64_t row, Vec* to, Form form) const {
+    if (row >= p_.rows) return void(std::fill_n(to, vectors_, Vec{}));
+    for (int64_t v = 0; v < vectors_; v += kBand) {
+      const Belief<Band> x = beliefs_at(p_, row, v);
+      *bands(to + v) = band_of([&](int q) { return form(x.no.at[q], x.yes.at[q]); });
+    }
   }
 
   const Problem<Real>& p_;
   const Plan& plan_;
   const int64_t vectors_;
   const Plane yes_;  // [row][input]
-  mutable std::vector<FalseHalf> no_;
+  mutable std::vector<Lazy> no_, columns_;
 };
 
 }  // namespace

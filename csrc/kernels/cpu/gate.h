@@ -22,15 +22,15 @@ class Gate final : public Source {
         inputs_(inputs),
         kept_(kept),
         grads_(grads),
-        slots_(plan.largest.slot_vectors) {
+        slots_(plan.largest.slot_vectors),
+        heads_(inputs.heads()) {
     if (!grads) return;
     grad_selection_ = Plane(plan.largest.slot_vectors, p.inputs);
     if (grads->x) grad_x_ = inputs.gradient(tiles, *grads);
   }
 
-  void begin(const Group& group) override {
+  void begin(const Group& group, Real slack) override {
     group_ = group;
-    both = p_.read == Read::attention;
     const bool keeps = tiles_.begin == 0 && (tiles_.end > 0 || plan_.row_parts == 1);
     selection_ = grads_ || keeps ? kept_.selection(group) : Plane();
     const bool ready = grads_ && !selection_.empty();
@@ -43,6 +43,9 @@ class Gate final : public Source {
       slots_[v] = make_slot(sigmoid(negate), sigmoid(boundary));
       if (!ready) softmax(rows(p_.select, v, p_.inputs), lanes(v), p_.inputs, selection_[v], ahead);
     }
+    headed_ =
+        heads_ && heads_->choose(group, selection_, slack, [&](int64_t v) { return lanes(v); });
+    both = headed_ || p_.read == Read::attention;
     if (!grads_) return;
     grad_selection_.fill(0);
     moments_.assign(group.slot_vectors, {});
@@ -55,8 +58,9 @@ class Gate final : public Source {
     yes_ = kept_.truth(group_, tile);
     const bool ready = grads_ && !yes_.empty();
     if (yes_.empty()) yes_ = row_scratch(own_yes_);
-    if (!ready) inputs_.select(1, group_, tile, selection_, yes_);
+    if (!ready) inputs_.select(1, group_, tile, headed_ ? heads_->tails() : selection_, yes_);
     branches.clear_tail(group_, tile);
+    if (headed_) return use_heads(tile);
     if (both) return use_both(tile);
     for (int64_t n = 0; n < group_.node_vectors; ++n)
       chains(n, tile).forward({yes_, n * p_.slots}, branches);
@@ -74,11 +78,13 @@ class Gate final : public Source {
     for (int64_t n = 0, v = 0; n < group_.node_vectors; ++n, v += p_.slots) {
       both ? chains(n, tile).backward({no_, v}, {yes_, v}, grad, {grad_y, v}, &moments_[v])
            : chains(n, tile).backward({yes_, v}, grad, {grad_y, v}, &moments_[v]);
+      for (int64_t k = v; headed_ && k < v + p_.slots; ++k)
+        heads_->backward(k, tile, grad_y[k], {no_[k], yes_[k]});
     }
     for (int64_t v = group_.node_vectors * p_.slots; v < group_.slot_vectors; ++v)
       std::fill_n(grad_y[v], tile.padded_rows(), Vec{});
     if (grad_x_) grad_x_->add(tile, grad_y);
-    if (both) {
+    if (both && !headed_) {
       centre(tile);
       inputs_.select_backward(0, group_, tile, no_, grad_selection_);
     }
@@ -91,6 +97,7 @@ class Gate final : public Source {
       const Vec boundary = boundary_logit_gradient(slots_[v], moments_[v]);
       lanes_to_rows<false>(spaced(&negate, 1), 1, rows(grads_->negate, v, 1), lanes(v));
       lanes_to_rows<false>(spaced(&boundary, 1), 1, rows(grads_->boundary, v, 1), lanes(v));
+      if (headed_) heads_->end(v, grad_selection_[v]);
       softmax_backward(selection_[v], grad_selection_[v], p_.inputs,
                        rows(grads_->select, v, p_.inputs), lanes(v));
     }
@@ -121,6 +128,17 @@ class Gate final : public Source {
     return strided(parameter + (node * p_.slots + v % p_.slots) * length, p_.slots * length);
   }
 
+  // A forward pass needs only one vector of nodes at a time, so it keeps to the first lines.
+  void use_heads(const Tile& tile) {
+    const Plane of_tails = std::exchange(yes_, row_scratch(own_yes_)), no = row_scratch(no_);
+    for (int64_t n = 0, v = 0; n < group_.node_vectors; ++n, v += p_.slots) {
+      const int64_t line = grads_ ? v : 0;
+      for (int k = 0; k < p_.slots; ++k)
+        heads_->complete(v + k, tile, of_tails[v + k], {no[line + k], yes_[line + k]});
+      chains(n, tile).forward({no, line}, {yes_, line}, branches);
+    }
+  }
+
   // A selection's gradient is that of y times (x_i - y). Where y is nearly certain the first may be
   // huge and the second tiny, so the second is taken as x_yes * y_no - x_no * y_yes.
   void centre(const Tile& tile) {
@@ -146,6 +164,8 @@ class Gate final : public Source {
   std::vector<Slot<Vec>> slots_;
   std::vector<Moments<Vec>> moments_;
   std::unique_ptr<InputGradient> grad_x_;
+  const std::unique_ptr<Heads> heads_;
+  bool headed_ = false;  // for this group; the memo then has the truth of the tails alone
 };
 
 }  // namespace

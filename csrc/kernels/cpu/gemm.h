@@ -13,26 +13,25 @@ struct Matrix {
   int64_t down, across;  // the strides of the first and the second index
 };
 
-// k counts `runs` runs of `length`; in A, each run starts `run_stride` after the last.
-struct Depth {
-  int64_t length, runs = 1, run_stride = 0;
-};
-
 template <int Rows, int Columns, bool Add>
 TREEATTN_INLINE void gemm_block(Matrix<const Real> a, Matrix<const Vec> b, Matrix<Vec> c,
-                                Depth depth) {
+                                int64_t depth) {
   Vec sum[Rows][Columns] = {};
-  for (int64_t run = 0; run < depth.runs; ++run, a.data += depth.run_stride) {
-    const Real* from = a.data;
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < depth.length; ++k, from += a.across, b.data += b.down) {
-      // The shorter side stays in registers while the longer passes through.
 #pragma GCC unroll 12
-      for (int n = 0; n < Rows * Columns; ++n) {
-        const int i = Rows > Columns ? n / Columns : n % Rows;
-        const int j = Rows > Columns ? n % Columns : n / Rows;
-        sum[i][j] += from[i * a.down] * b.data[j * b.across];
-      }
+  for (int n = 0; n < (Add ? Rows * Columns : 0); ++n)
+    __builtin_prefetch(&c.data[n / Columns * c.down + n % Columns * c.across], 1);
+  // Tall blocks are those of the large products. They fetch the part of A that comes next.
+  constexpr bool kTall = Rows > Columns;
+  const Real* ahead = a.data + (a.across == 1 ? Rows * a.down : 4 * Rows);
+  const int64_t step = a.across == 1 ? Rows : a.across;
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k, a.data += a.across, b.data += b.down, ahead += step) {
+    if (kTall) __builtin_prefetch(ahead);
+    // The shorter side stays in registers while the longer passes through.
+#pragma GCC unroll 12
+    for (int n = 0; n < Rows * Columns; ++n) {
+      const int i = kTall ? n / Columns : n % Rows, j = kTall ? n % Columns : n / Rows;
+      sum[i][j] += a.data[i * a.down] * b.data[j * b.across];
     }
   }
 #pragma GCC unroll 6
@@ -46,7 +45,7 @@ TREEATTN_INLINE void gemm_block(Matrix<const Real> a, Matrix<const Vec> b, Matri
 
 template <int Rows, int Columns, bool Add>
 TREEATTN_INLINE void gemm_panel(int64_t rows, Matrix<const Real> a, Matrix<const Vec> b,
-                                Matrix<Vec> c, Depth depth) {
+                                Matrix<Vec> c, int64_t depth) {
   // Four thirds of a block go as two equal parts: a third alone would not fill the multipliers.
   constexpr bool kThirds = Rows % 3 == 0;
   for (; rows >= Rows && !(kThirds && rows == Rows / 3 * 4); rows -= Rows) {
@@ -60,7 +59,7 @@ TREEATTN_INLINE void gemm_panel(int64_t rows, Matrix<const Real> a, Matrix<const
 
 template <bool Add>
 __attribute__((noinline)) void gemm(int64_t rows, int64_t columns, Matrix<const Real> a,
-                                    Matrix<const Vec> b, Matrix<Vec> c, Depth depth) {
+                                    Matrix<const Vec> b, Matrix<Vec> c, int64_t depth) {
   for (; columns >= 2; columns -= 2, b.data += 2 * b.across, c.data += 2 * c.across)
     gemm_panel<6, 2, Add>(rows, a, b, c, depth);
   if (columns) gemm_panel<6, 1, Add>(rows, a, b, c, depth);
@@ -70,7 +69,7 @@ __attribute__((noinline)) void gemm(int64_t rows, int64_t columns, Matrix<const 
 template <bool Add>
 __attribute__((noinline)) void gemm(int64_t rows, Matrix<const Real> a, const Band* b, Band* c,
                                     int64_t length) {
-  gemm_panel<3, kBand, Add>(rows, a, {b->at, kBand, 1}, {c->at, kBand, 1}, {length});
+  gemm_panel<3, kBand, Add>(rows, a, {b->at, kBand, 1}, {c->at, kBand, 1}, length);
 }
 
 // A long sum goes in pieces, which keeps B in the cache and the rounding error small.

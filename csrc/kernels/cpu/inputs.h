@@ -2,7 +2,7 @@
 // are [slot vector][input], and those of y are [slot vector][row of the tile].
 #pragma once
 
-#include "kernels/cpu/plan.h"
+#include "kernels/cpu/heads.h"
 
 namespace treeattn::cpu {
 namespace {
@@ -32,6 +32,9 @@ class Inputs {
 
   virtual std::unique_ptr<InputGradient> gradient(Range tiles,
                                                   const Gradients<Real>& grads) const = 0;
+
+  // One task's heads, or null where a second half costs too little for them to pay.
+  virtual std::unique_ptr<Heads> heads() const { return nullptr; }
 };
 
 // Shares the preparation of the tiles, each in `pieces`, among the threads that the plan uses.

@@ -1,6 +1,8 @@
 // A group's leaves as the read stage multiplies them, with leaves in the lanes.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/cpu/plan.h"
 #include "kernels/cpu/vec_math.h"
 
@@ -25,6 +27,15 @@ struct Leaves {
   void load_group(const Group& group) {
     for (int64_t t = 0; t < group.trees; ++t)
       for (int64_t v = 0; v < output_vectors; ++v) load_columns(group.first_tree + t, t, v);
+  }
+
+  // No mixture of a tree's scaled leaves is less than this, whatever the label.
+  Real least_sum(const Group& group) const {
+    Real lowest = 0;
+    for (int64_t t = 0; t < group.trees; ++t)
+      for (int64_t j = 0; j < p_.outputs; ++j)
+        lowest = std::min(lowest, reals(bottom[t])[j] - reals(top[t])[j]);
+    return std::exp(p_.label ? 2 * lowest : lowest);
   }
 
   const int64_t vectors, output_vectors;

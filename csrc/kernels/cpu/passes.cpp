@@ -66,8 +66,8 @@ struct Task {
       const Group group = plan.group(tree_part, g);
       if (group.trees == 0) break;
       Redo redo(group.trees);
-      source->begin(group);
       sink->begin(group);
+      source->begin(group, sink->slack());
       for (int64_t index = tiles.begin; index < tiles.end; ++index) {
         const Tile tile = plan.tile(index);
         source->forward(tile);

@@ -34,6 +34,10 @@ class Reader : public Sink {
     leaves_.load_group(group);
   }
 
+  Real slack() const override {
+    return p_.read == Read::mean ? 1 : leaves_.least_sum(group_) / smallest_sum(false);
+  }
+
   // One half gives a sum with an absolute error of a few 1e-7, so the sum must not be small.
   Real smallest_sum(bool both) const {
     return both ? kSmallestTrusted<Real> : p_.coarse ? kSmallestCoarseSum : Real(0x1p-6);

@@ -17,6 +17,8 @@ class Sink {
  public:
   virtual ~Sink() = default;
   virtual void begin(const Group& group) = 0;
+  // For the group, the share of one half's error that is sure to do no harm to any row.
+  virtual Real slack() const { return 0; }
   virtual void take(const Tile& tile, Source& source, Redo& redo) = 0;
   virtual void end() {}
   virtual void finish() {}

@@ -24,6 +24,10 @@ TREEATTN_INLINE Vec careful_sum(Vec* a, Vec* b, int64_t n, Term term) {
   return sum + lost;
 }
 
+TREEATTN_INLINE Vec dot(Vec* first, Vec* second, int64_t n) {
+  return careful_sum(first, second, n, [](auto& a, auto& b) TREEATTN_LAMBDA { return a * b; });
+}
+
 // `v` in the form of `form`.
 TREEATTN_INLINE Vec like(const Vec&, Vec v) { return v; }
 TREEATTN_INLINE Band like(const Band&, Vec v) { return all(v); }
@@ -55,7 +59,7 @@ TREEATTN_INLINE void softmax(Rows logits, int64_t count, int64_t n, Vec* line, c
 template <class Rows>
 TREEATTN_INLINE void softmax_backward(Vec* s, Vec* grad, int64_t n, Rows grad_logits,
                                       int64_t count) {
-  const Vec mean = careful_sum(s, grad, n, [](auto& a, auto& b) TREEATTN_LAMBDA { return a * b; });
+  const Vec mean = dot(s, grad, n);
   const Vec rest = careful_sum(
       s, grad, n, [mean](auto& a, auto& b) TREEATTN_LAMBDA { return a * (b - like(b, mean)); });
   lanes_to_rows<false>([=](int64_t i) { return s[i] * (grad[i] - mean - rest); }, n, grad_logits,

@@ -35,7 +35,7 @@ class Source {
  public:
   explicit Source(const Plan& plan) : branches(plan), grad(plan) {}
   virtual ~Source() = default;
-  virtual void begin(const Group& group) = 0;
+  virtual void begin(const Group& group, Real slack) = 0;  // the slack is the sink's
   virtual void forward(const Tile& tile) = 0;
   virtual void use_both(const Tile&) {}  // for this tile and the rest of the group
   virtual void backward(const Tile& tile) = 0;
@@ -52,7 +52,7 @@ class GivenBranches final : public Source {
   GivenBranches(const Problem<Real>& p, const Plan& plan, const Gradients<Real>* grads)
       : Source(plan), p_(p), grads_(grads) {}
 
-  void begin(const Group& group) override { group_ = group; }
+  void begin(const Group& group, Real) override { group_ = group; }
 
   void forward(const Tile& tile) override {
     const int64_t stride = branches.side_stride();
