@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 
 import numpy as np
@@ -124,6 +125,7 @@ def test_inputs_that_tell_only_together_are_found():
 
 def test_a_long_search_lets_other_threads_run_and_can_be_interrupted():
     draft = start(*random_table(13, 4)).grow()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         draft.rebuild(1e13)
