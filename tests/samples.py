@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from hypothesis import strategies as st
 
 from treeattn import functional, logic, reference
 from treeattn.codes import Codes
@@ -156,3 +157,21 @@ def assert_within_contract(actual, exact, tolerance=1e-4):
     """Dictionaries of tensors agree to `tolerance * (1 + |exact|)`, with equal infinities."""
     actual = {name: v.detach().cpu().double() for name, v in actual.items()}
     torch.testing.assert_close(actual, exact, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def shapes(rows, trees, slots, scales):
+    """A strategy for changes to a Sample, with at most so many rows, trees and slots."""
+    return st.fixed_dictionaries(
+        {
+            "rows": st.integers(0, rows),
+            "inputs": st.integers(1, 40),
+            "trees": st.integers(1, trees),
+            "depth": st.integers(1, 4),
+            "slots": st.integers(1, slots),
+            "outputs": st.integers(1, 20),
+            "join": st.booleans(),
+            "scale": st.sampled_from(scales),
+            "leaf_scale": st.sampled_from([0.1, 2, 10]),
+            "seed": st.integers(0, 99),
+        }
+    )

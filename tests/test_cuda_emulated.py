@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from emulator import KERNELS, Emulator, build
 from forests import assorted_forests, random_forest, rows_and_scores
-from samples import KINDS, Sample, assert_within_contract, with_gradients
+from samples import KINDS, Sample, assert_within_contract, shapes, with_gradients
 from treeattn import functional, logic
 from treeattn.codes import Codes
 from treeattn.model import Model
@@ -82,20 +82,7 @@ def test_tiled_or_whole_every_order_of_threads_gives_the_same_bits(gpu, kind, sc
 
 @given(
     kind=st.sampled_from(KINDS),
-    shape=st.fixed_dictionaries(
-        {
-            "rows": st.integers(0, 140),
-            "inputs": st.integers(1, 40),
-            "trees": st.integers(1, 5),
-            "depth": st.integers(1, 4),
-            "slots": st.integers(1, 9),
-            "outputs": st.integers(1, 20),
-            "join": st.booleans(),
-            "scale": st.sampled_from([0.1, 3, 20, 300, 3000]),
-            "leaf_scale": st.sampled_from([0.1, 2, 10]),
-            "seed": st.integers(0, 99),
-        }
-    ),
+    shape=shapes(rows=140, trees=5, slots=9, scales=[0.1, 3, 20, 300, 3000]),
     hardware=st.fixed_dictionaries(
         {
             "multiprocessors": st.sampled_from([1, 132]),

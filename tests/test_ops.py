@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samples import KINDS, SAMPLES, SCALES, Sample, assert_within_contract, with_gradients
+from samples import KINDS, SAMPLES, SCALES, Sample, assert_within_contract, shapes, with_gradients
 from treeattn import functional, logic, reference
 from treeattn.codes import Codes
 
@@ -33,20 +33,7 @@ def test_every_instruction_set_matches_the_reference(sample, device, each_isa):
 
 @given(
     kind=st.sampled_from(KINDS),
-    shape=st.fixed_dictionaries(
-        {
-            "rows": st.integers(0, 70),
-            "inputs": st.integers(1, 40),
-            "trees": st.integers(1, 9),
-            "depth": st.integers(1, 4),
-            "slots": st.integers(1, 6),
-            "outputs": st.integers(1, 20),
-            "join": st.booleans(),
-            "scale": st.sampled_from([0.1, 3, 20, 300]),
-            "leaf_scale": st.sampled_from([0.1, 2, 10]),
-            "seed": st.integers(0, 99),
-        }
-    ),
+    shape=shapes(rows=70, trees=9, slots=6, scales=[0.1, 3, 20, 300]),
 )
 def test_generated_shapes_match_the_reference(device, kind, shape):
     check(replace(kind, **shape), device)

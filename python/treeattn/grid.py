@@ -7,12 +7,12 @@ ROUND_FROM, FIXED_FROM = 0.3, 0.9  # in progress
 MOST_SCALE = 63  # of a tree's step, in units that all trees share
 
 # By bits: the step, in deviations, that rounds normal numbers with the least squared error.
-_STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335, 5: 0.188, 6: 0.104, 7: 0.057, 8: 0.031}
+_STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335}
 
 
 def best_step(numbers: Tensor, bits: int) -> Tensor:
     """The step for `2**bits` levels around zero, for each row of `numbers`."""
-    if bits > 4:  # there are levels to spare for outliers
+    if bits not in _STEPS:  # there are levels to spare for outliers
         return numbers.abs().amax(-1) / (2 ** (bits - 1) - 0.5)
     return _STEPS[bits] * numbers.square().mean(-1).sqrt()
 

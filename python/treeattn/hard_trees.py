@@ -46,8 +46,7 @@ class HardTrees:
         leaves, children = self.leaves, heap_children(self.inputs.shape[1])
         parts = (self.inputs, self.negate, self.boundary, leaves.levels, leaves.scales.tolist())
         trees = tuple(Tree(children, *part) for part in zip(*parts, strict=True))
-        origin = np.where(self.task == Task.VALUES, leaves.origin, 0)  # -0.0 would cost bytes
-        bias = ((leaves.origin - origin) / leaves.unit).round().astype(np.int32)
+        bias, origin = bias_and_origin(self.task, leaves.origin, leaves.unit)
         return Forest(
             self.task, n_columns, conditions, trees, bias, leaves.unit, origin, projection
         )
@@ -60,6 +59,14 @@ def above(features: NDArray[np.integer], values: NDArray[np.floating]) -> Condit
     return Conditions(
         features.astype(np.int32), kinds, values.astype(np.float32), np.zeros(count, bool)
     )
+
+
+def bias_and_origin(
+    task: Task, offset: NDArray[np.float64], unit: NDArray[np.float32]
+) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    """A constant in the scores, as a Forest holds it: only values have an origin."""
+    origin = np.where(task == Task.VALUES, offset, 0)  # -0.0 would cost bytes
+    return ((offset - origin) / unit).round().astype(np.int32), origin
 
 
 def rescaled(forest: Forest, origin: NDArray[np.float64], unit: NDArray[np.float64]) -> Forest:

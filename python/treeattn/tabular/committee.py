@@ -5,6 +5,7 @@ On a noisy table one large layer learns more of the noise, whereas the errors of
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -48,6 +49,7 @@ class Committee:
         trees = _average(members, self.plan.projections * self.plan.cuts)
         projection = _stack(projections) if projections else None
         conditions, rent = whole.conditions(data.columns), 0.1 / len(members) ** 2
+        whole_evidence = cache(lambda: self._evidence(whole, data, projection))
         while True:
             forest = _without_idle_trees(trees.forest(data.columns, conditions, projection))
             if not forest.trees:
@@ -55,7 +57,7 @@ class Committee:
             if budget is None or (excess := budget.excess(forest)) <= 0:
                 return forest
             rent *= 1.3 + min(20 * excess, 3)
-            polish(trees, self._evidence(whole, data, projection), price=math.inf, rent=rent)
+            polish(trees, whole_evidence(), price=math.inf, rent=rent)
 
     def _evidence(self, plan: Plan, data: Dataset, projection: Projection | None) -> Evidence:
         codes = self.rows.codes[: len(data)].cpu().numpy()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.hard_trees import above
+from treeattn.hard_trees import above, bias_and_origin
 from treeattn.model import Forest, Model, Task
 
 Places = NDArray[np.intp]
@@ -66,9 +66,8 @@ class Dataset:
 
     def constant_forest(self) -> Forest:
         """The smallest model of all, which gives the prior."""
-        prior, unit = self.prior(), np.full(self.outputs, 1 / 16, np.float32)
-        origin = np.where(self.task == Task.VALUES, prior, 0)
-        bias = ((prior - origin) / unit).round().astype(np.int32)
+        unit = np.full(self.outputs, 1 / 16, np.float32)
+        bias, origin = bias_and_origin(self.task, self.prior(), unit)
         nothing = above(np.zeros(0, int), np.zeros(0))
         return Forest(self.task, self.columns, nothing, (), bias, unit, origin)
 
