@@ -15,7 +15,7 @@ from sklearn import metrics
 from forests import random_forest, random_rows
 from readable import AWKWARD, FRUIT, RED, fruit_model, tree
 from treeattn.cli import main
-from treeattn.data import table
+from treeattn.data import csv_file, table_file
 from treeattn.model import Column, Model, Schema, Task
 
 FRUITS = """\
@@ -45,6 +45,12 @@ def on(cli, folder):
         return cli(f"{command} m.tam t.csv {options}")
 
     return run
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(table_file, "BATCH_ROWS", 1)
+    monkeypatch.setattr(csv_file, "_CHUNK", 2000)
 
 
 @pytest.mark.parametrize("command", ["", "fit", "predict", "eval", "show", "export", "info"])
@@ -80,8 +86,7 @@ def test_predict_takes_columns_in_order_without_a_header(on):
     assert "has 2 columns, but the model takes 3" in on("predict", "1,2\n", "--no-header").error
 
 
-def test_predict_keeps_a_row_for_each_row_even_an_empty_one(on, monkeypatch):
-    monkeypatch.setattr(table, "BATCH_CELLS", 1)
+def test_predict_keeps_a_row_for_each_row_even_an_empty_one(on, small_batches):
     rows = ["2000,9,green"] * 1000 + [",,"] * 2500 + ["", "150,7,red", "NA,NA,NA"] + [",,"] * 1500
     done = on("predict", "\n".join(["weight (g),width,colour", *rows]))
     assert "skipped 1,500 empty rows at the end" in done.err
@@ -167,8 +172,7 @@ def test_predictions_are_not_appended_to_the_input(folder, monkeypatch):
     assert (folder / "fruits.csv").read_text() == FRUITS
 
 
-def test_a_bad_row_leaves_the_earlier_output_intact(on, folder, monkeypatch):
-    monkeypatch.setattr(table, "BATCH_CELLS", 1)
+def test_a_bad_row_leaves_the_earlier_output_intact(on, folder, small_batches):
     (folder / "out.csv").write_text("earlier")
     content = FRUITS + "b,1,1,red,apple\n" * 3000 + "b,heavy,1,red,apple\n"
     assert (
@@ -231,8 +235,7 @@ def test_eval_counts_an_unknown_class_as_wrong_and_leaves_out_a_missing_one(on):
     assert "left out 1 of 4 rows" in done.err
 
 
-def test_eval_of_a_regression_agrees_with_scikit_learn(on, monkeypatch):
-    monkeypatch.setattr(table, "BATCH_CELLS", 1)
+def test_eval_of_a_regression_agrees_with_scikit_learn(on, small_batches):
     model = Model(random_forest(task=Task.VALUES, outputs=1))
     model.save("m.tam")
     rows = random_rows(model.forest, 2500)
@@ -279,3 +282,25 @@ def test_show_draws_the_trees(cli, folder):
 def test_export_writes_the_models_bytes(cli, folder):
     cli("export m.tam -o m.bin")
     assert (folder / "m.bin").read_bytes() == fruit_model().to_bytes()
+
+
+def test_standard_input_is_read():
+    line = [sys.executable, "-m", "treeattn", "predict", "m.tam", "-"]
+    assert subprocess.check_output(line, input=FRUITS, text=True) == PREDICTIONS
+
+
+def test_eval_leaves_out_a_row_of_totals(on, small_batches):
+    content = FRUITS + "b,1,1,red,cherry\n" * 500 + "Total,2673,512,,apple\n"
+    done = on("eval", content, "--json")
+    assert (json.loads(done.out)["rows"], "holds totals" in done.err) == (504, True)
+    assert json.loads(on("eval", content, "--json --keep-totals").out)["rows"] == 505
+
+
+def test_the_order_of_dates_holds_for_the_whole_file(on, small_batches):
+    column = Column("day", unit="date")
+    Model(random_forest(columns=1), Schema((column,), ("y",), named=True)).save("m.tam")
+    unclear = "04/03/2021\n" * 900
+    assert on("predict", "day\n13/03/2021\n" + unclear).status == 0
+    assert "could swap" in on("predict", "day\n" + unclear).error
+    late = on("predict", f"day\n{unclear}03/13/2021\n", "--date-order dmy -o out.csv")
+    assert "row 901" in late.error

@@ -58,13 +58,15 @@ def test_the_command_fits_what_python_fits(cli, frame):
 
 def test_a_messy_file_gives_the_clean_files_model(cli, frame, tmp_path):
     cli(f"fit t.csv {QUICK}")
-    clean = (tmp_path / "m.tam").read_bytes()
+    clean = Model.load("m.tam").to_bytes()
     text = frame.to_csv(index=False, sep=";", decimal=",", na_rep="?", lineterminator="\r\n")
     (tmp_path / "u.csv").write_bytes(f"Survey of 2026\r\n\r\n{text}\r\n".encode("utf-8-sig"))
     assert "--decimal ','" in cli(f"fit u.csv {QUICK}").err
-    following = cli(f"fit u.csv {QUICK} --decimal ,").out.splitlines()[-1]
-    assert (tmp_path / "m.tam").read_bytes() == clean
-    assert cli(following.removeprefix("next: treeattn")).out == cli("predict m.tam t.csv").out
+    cli(f"fit u.csv {QUICK} --decimal ,")
+    assert Model.load("m.tam").to_bytes() == clean
+    expected = Model.load("m.tam").predict(frame).tolist()
+    for name in ("u.csv", "t.csv"):
+        assert cli(f"predict m.tam {name} --raw").out.split()[1:] == expected
 
 
 def test_a_regression_on_parquet_with_a_validation_table(cli, frame):

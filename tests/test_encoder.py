@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-
 from treeattn.data.columns import describe
+
 from treeattn.data.cuts import thresholds, with_quantiles
 from treeattn.data.encoder import Survey
 from treeattn.model import Forest, Kind, Model, Schema, Task, Tree, to_rows

@@ -291,7 +291,10 @@ def test_useless_columns_and_thousands_of_categories_do_no_harm():
     frame = frame.assign(
         same=frame.x, one=1, gap=np.nan, none=None, id=frame.index.map("r{}".format)
     )
-    fitted = quick(effort=0.05).fit(frame, frame.x > 0)
+    with pytest.warns(UserWarning) as notes:
+        fitted = quick(effort=0.05).fit(frame, frame.x > 0)
+    named = [str(note.message).partition(":")[0] for note in notes]
+    assert named == ["ignored 'one', 'gap'", "ignored 'none', 'id'"]
     assert fitted.score(frame.assign(none="new", id="r"), frame.x > 0) > 0.97
     assert not fitted.feature_importances_[3:].any()
     assert fitted.model_.schema.columns[-1].categories == ()
@@ -303,12 +306,10 @@ def test_values_of_any_scale_are_fitted(scale):
     assert quick(projections=2).fit(X * scale, Y).score(X * scale, Y) > 0.97
 
 
-@pytest.mark.parametrize("dtype", ["int64", "float64", "datetime64[s]"])
-def test_a_column_whose_values_float32_merges_is_named(dtype):
-    frame = FRAME.assign(time=(1_700_000_000 + np.arange(400)).astype(dtype))
-    with pytest.warns(UserWarning, match="column 'time' has 400 distinct values") as warned:
+def test_a_column_that_no_offset_saves_from_float32_is_named():
+    frame = FRAME.assign(code=np.arange(400) // 2 + np.tile([10**11, 9 * 10**11], 200))
+    with pytest.warns(UserWarning, match="column 'code' has 400 distinct values"):
         assert quick().fit(frame, Y).score(frame, Y) > 0.97
-    assert [warning.filename for warning in warned] == [__file__]
 
 
 def test_a_masked_value_is_missing():
@@ -375,9 +376,8 @@ def test_a_bad_setting_is_named(setting):
         (Regressor, {"y": Y.astype("datetime64[s]")}, "dates or durations"),
         (Regressor, {"y": Y * 1e-60}, "rescale"),
         (Regressor, {"y": Y * 1e60}, "rescale"),
-        (Classifier, {"X": FRAME.assign(b=[*Y[1:], "oops"])}, "'b' holds numbers and 'oops'"),
-        (Classifier, {"X": FRAME.assign(b=["1,5", "2,5"] * 200)}, "'b' holds numbers as text"),
-        (Classifier, {"X": X.round().astype(str)}, "'x0' holds numbers as text"),
+        (Classifier, {"X": FRAME.assign(b=[*Y[1:], "oops"])}, "row 399: column 'b' holds 'oops'"),
+        (Classifier, {"X": FRAME.assign(b=["1,5", "2,5"] * 200)}, "'b' holds '1,5'.*to_numeric"),
         (Classifier, {"sample_weight": Y - 1}, "negative"),
         (Classifier, {"sample_weight": Y[1:]}, "400 rows"),
         (Classifier, {"groups": 0 * Y}, "one value only"),
@@ -385,7 +385,7 @@ def test_a_bad_setting_is_named(setting):
         (Classifier, {"groups": Y, "eval_set": (X, Y)}, "give one of them"),
         (Classifier, {"eval_set": [(X, Y), (X, Y)]}, "one pair"),
         (Classifier, {"eval_set": (X[:, :2], Y)}, "eval_set: X has 2 columns"),
-        (Classifier, {"eval_set": (X, Y.astype(str))}, "eval_set: it has no row"),
+        (Classifier, {"eval_set": (X, np.where(Y, "a", "b"))}, "eval_set: it has no row"),
     ],
 )
 def test_bad_data_is_refused_with_its_cause(kind, given, cause):

@@ -111,6 +111,6 @@ def test_a_truncated_altered_or_newer_file_is_refused_with_its_cause(name, tmp_p
         flipped = content[:at] + bytes([content[at] ^ 16]) + content[at + 1 :]
         assert "altered" in refusal(flipped) or "malformed" in refusal(flipped)
     assert "altered" in refusal(content + b"\0")
-    assert "newer" in refusal(content[:3] + b"\2" + content[4:])
+    assert "newer" in refusal(content[:3] + b"\3" + content[4:])
     assert "not a treeattn model" in refusal(b"a,b\n1,2\n")
     assert "not a treeattn model" in refusal(b"")

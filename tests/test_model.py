@@ -101,15 +101,15 @@ def test_dates_count_in_seconds_whatever_their_unit():
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        (pd.DataFrame(TABLE).drop(columns="age"), "lacks the columns 'age'"),
+        (pd.DataFrame(TABLE).drop(columns="age"), "has no column 'age'"),
         (pd.DataFrame(TABLE)[["age", "age", "colour", "code"]], "more than one column named 'age'"),
-        (TABLE | {"age": [1, "old", 3, 4]}, "'age' must hold numbers.*'old'"),
+        (TABLE | {"age": [1, "old", 3, 4]}, "row 1: column 'age' holds 'old'"),
         (TABLE | {"age": [1]}, "differ in length"),
         (ENCODED, "'colour' holds numbers.*'red'"),
         (np.zeros((2, 4)), "4 columns, but the model takes 3"),
         (np.zeros(3), r"one row as \[row\]"),
         (sparse.csr_array(np.eye(3)), "dense"),
-        (np.ones((2, 3), complex), "'age' must hold numbers"),
+        (np.ones((2, 3), complex), "'age' holds .*not a number"),
     ],
 )
 def test_a_table_that_does_not_fit_is_refused_with_its_cause(table, cause):

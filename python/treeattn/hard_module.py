@@ -19,6 +19,7 @@ class HardModule(nn.Module):
 
     model: Tensor
     calibration: Tensor
+    offsets: Tensor | None
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -32,6 +33,10 @@ class HardModule(nn.Module):
         # Kept as the bits of float64 numbers, so that `.half()` and `.float()` do not round them.
         calibration = np.stack([forest.origin, forest.unit.astype(np.float64)])
         self.register_buffer("calibration", torch.from_numpy(calibration.view(np.int64)))
+        offsets = np.array([column.offset for column in model.schema.columns], np.float64)
+        shifts = torch.from_numpy(offsets.view(np.int64)) if offsets.any() else None
+        self.register_buffer("offsets", shifts)
+        self.missing = model.schema.reading.missing_numbers
 
     def forward(self, x: Tensor) -> Tensor:
         origin, unit = self.calibration.view(torch.float64)
@@ -50,6 +55,10 @@ class HardModule(nn.Module):
                 f"but is {x.dtype} of shape {list(x.shape)}"
             )
         columns = x[..., 1] > x[..., 0] if beliefs else x.detach()
+        for mark in self.missing:
+            columns = torch.where(columns == mark, torch.nan, columns.double())
+        if self.offsets is not None:
+            columns = columns.double() - self.offsets.view(torch.float64)
         predict = ops.native.predict.default
         if columns.dim() == 2:
             return predict(columns, self.model, self.out_features)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from treeattn.data.function import BooleanFunction
 from treeattn.model import Forest, Model
-from treeattn.model.wording import count
+from treeattn.text import count
 from treeattn.training.history import History
 
 

@@ -6,7 +6,11 @@ from typing import Any
 import click
 
 from treeattn import __version__
-from treeattn.cli.options import INPUT, OUTPUT, byte_count, check_output, reads_tables
+from treeattn.cli.options import DATA, INPUT, OUTPUT, byte_count, check_output, reads_tables
+
+_KEEP_TOTALS = click.option(
+    "--keep-totals", is_flag=True, help="Keep a last row that adds up the others."
+)
 
 
 def _examples(*lines: str) -> str:
@@ -36,7 +40,7 @@ def treeattn() -> None:
         "fit adder.pla -o adder.tam",
     )
 )
-@click.argument("data", type=INPUT, nargs=-1, required=True)
+@click.argument("data", type=DATA, nargs=-1, required=True)
 @click.option("-o", "--output", type=OUTPUT, metavar="MODEL", required=True, help="The model file.")
 @click.option("--target", metavar="COLUMN", help="What to predict.  [default: the last column]")
 @click.option(
@@ -49,6 +53,13 @@ def treeattn() -> None:
 @click.option("--group", metavar="COLUMN", help="Hold out whole groups of rows for validation.")
 @click.option("--weight", metavar="COLUMN", help="Each row's weight.")
 @click.option("--ignore", metavar="COLUMN", multiple=True, help="Leave this out. Repeatable.")
+@click.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="Learn from this, though it is an index or only counts the rows. Repeatable.",
+)
+@_KEEP_TOTALS
 @click.option(
     "--categorical",
     metavar="COLUMN",
@@ -90,7 +101,8 @@ def fit(**options: Any) -> None:
     """Learns a model from tables or a Boolean function.
 
     DATA is CSV, TSV or Parquet, or else .pla or .truth; any of them may be gzipped. Several files
-    of one kind are joined.
+    of one kind are joined, and - is standard input. The model remembers the options that say how
+    to read a table.
     """
     from treeattn.cli import fitting
 
@@ -104,7 +116,7 @@ def fit(**options: Any) -> None:
     )
 )
 @click.argument("model", type=INPUT)
-@click.argument("data", type=INPUT)
+@click.argument("data", type=DATA)
 @click.option("-o", "--output", type=OUTPUT, help="A CSV file.  [default: standard output]")
 @click.option("--proba", is_flag=True, help="Add each class's probability.")
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column. Repeatable.")
@@ -122,8 +134,9 @@ def predict(**options: Any) -> None:
 
 @treeattn.command("eval", epilog=_examples("eval model.tam test.csv", "eval f.tam f.pla --json"))
 @click.argument("model", type=INPUT)
-@click.argument("data", type=INPUT)
+@click.argument("data", type=DATA)
 @click.option("--target", metavar="COLUMN", help="The true values.  [default: as in training]")
+@_KEEP_TOTALS
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @reads_tables
 def evaluate(**options: Any) -> None:
@@ -156,7 +169,7 @@ def evaluate(**options: Any) -> None:
     help="Draw this tree. Repeatable.  [default: the most important]",
 )
 @click.option("--depth", type=int, metavar="N", default=6, help="Levels to draw.  [default: 6]")
-@click.option("--explain", "data", type=INPUT, help="Explain one row of this file.")
+@click.option("--explain", "data", type=DATA, help="Explain one row of this file.")
 @click.option("--row", type=click.IntRange(min=1), metavar="N", help="Which row.  [default: 1]")
 @reads_tables
 def show(plot: Path | None, data: Path | None, row: int | None, **options: Any) -> None:

@@ -1,72 +1,102 @@
 """The rows of a table or a Boolean function, in batches and in the form that a model takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.cli.options import Reading
 from treeattn.data.function import BooleanFunction
 from treeattn.data.function_files import is_function_file, read_function
-from treeattn.data.inputs import Inputs
-from treeattn.data.table import BATCH_CELLS, Texts, listing
+from treeattn.data.tables import open_table, without_totals
 from treeattn.model import Model, Task
+from treeattn.model.rows import RowReader, column_places
+from treeattn.table.frames import Table, find_columns
+from treeattn.table.values import Reading
 
 Rows = NDArray[np.float32]
+Batches = Iterator[tuple[Rows, Table]]  # the model's rows, and the further columns asked for
+
+_BATCH_BITS = 1 << 19
 
 
 def coded(model: Model) -> Model:
-    """The same model without names: it takes a category's index, and gives a class's."""
+    """The same model without names: it takes `to_rows`, and gives a class's index."""
     return Model(model.forest)
 
 
 class TableFeed:
-    def __init__(self, path: Path, reading: Reading, model: Model) -> None:
-        self._inputs = Inputs(path, reading.format(), model.schema)
+    def __init__(self, path: Path, told: Reading, model: Model) -> None:
+        self._schema = schema = model.schema
+        self._names = [column.name for column in schema.columns]
+        self._file = file = open_table(
+            path, told, self._names if schema.named else (), schema.reading
+        )
+        self._reader, self._owner = RowReader(schema, told), str(path)
+        # By name where both sides have names, and otherwise in order, before any target.
+        data = [at for at, name in enumerate(file.names) if name and name not in file.index]
+        if set(self._names) <= set(file.names) or (schema.named and file.has_header):
+            self._places = find_columns(file.names, self._names, self._owner)
+        else:
+            n = len(self._names)
+            self._places = data[:n] if len(data) == n + len(schema.outputs) else data
+            given = [file.names[at] for at in self._places]
+            column_places(given if file.has_header else None, len(given), schema, self._owner)
+        self._others = sorted(set(data) - set(self._places))
 
-    def with_columns(self, names: Sequence[str]) -> Iterator[tuple[Rows, list[Texts]]]:
-        batches = self._inputs.batches(texts=self._inputs.table.find(names))
-        return ((rows, batch.texts) for rows, batch in batches)
+    def with_columns(self, names: Sequence[str]) -> Batches:
+        return self._read(self._select(find_columns(self._file.names, names, self._owner)))
 
-    def with_labels(self, target: str | None) -> Iterator[tuple[Rows, Texts]]:
-        batches = self._inputs.batches(texts=self._inputs.find_targets(target))
-        return ((rows, batch.texts[0]) for rows, batch in batches)
+    def with_targets(self, target: str | None, keep_totals: bool) -> Batches:
+        names = self._schema.outputs if target is None else [target]
+        unnamed = not (self._schema.named and self._file.has_header)
+        if target is None and unnamed and len(self._others) == len(names):
+            batches = self._select(self._others)
+        else:
+            batches = self._select(find_columns(self._file.names, names, self._owner))
+        return self._read(batches if keep_totals else without_totals(batches))
 
-    def with_values(self, target: str | None) -> Iterator[tuple[Rows, NDArray[np.float64]]]:
-        batches = self._inputs.batches(numbers=self._inputs.find_targets(target))
-        return ((rows, batch.numbers) for rows, batch in batches)
+    def _select(self, others: list[int]) -> Iterator[Table]:
+        return (batch.select([*self._places, *others]) for batch in self._file.batches())
+
+    def _read(self, batches: Iterable[Table]) -> Batches:
+        n = len(self._names)
+        for batch in batches:
+            rows = self._reader.read(batch.select(range(n)))
+            batch = batch.select(range(n, len(batch.columns)))
+            yield rows, replace(batch, reading=self._reader.reading)
+        self._reader.warn(unknown_share=0, named=True)
 
 
 class FunctionFeed:
     def __init__(self, path: Path, model: Model) -> None:
         if model.task is not Task.BITS:
             raise ValueError(f"{path} is a Boolean function, but the model does not predict bits")
-        self._function = read_function(path)
+        self._function, self._owner = read_function(path), str(path)
         inputs = tuple(column.name for column in model.schema.columns)
         outputs = model.schema.outputs
         x, y = np.zeros((0, len(inputs)), bool), np.zeros((0, len(outputs)), bool)
         learned = BooleanFunction(x, y, y, inputs, outputs)
         learned.check_matches(self._function, str(path))
 
-    def with_columns(self, names: Sequence[str]) -> Iterator[tuple[Rows, list[Texts]]]:
-        known = self._function.input_names
-        if absent := [name for name in names if name not in known]:
-            raise ValueError(f"there is no input {listing(absent)}; there are {listing(known)}")
-        places = [known.index(name) for name in names]
-        return (
-            (rows, [Texts(["0", "1"], rows[:, at].astype(np.int32)) for at in places])
-            for rows, _ in self.with_values(None)
-        )
+    def with_columns(self, names: Sequence[str]) -> Batches:
+        places = find_columns(self._function.input_names, names, self._owner)
+        return self._read(names, self._function.inputs[:, places].view(np.uint8))
 
-    def with_values(self, target: str | None) -> Iterator[tuple[Rows, NDArray[np.float64]]]:
+    def with_targets(self, target: str | None, keep_totals: bool) -> Batches:
         if target is not None:
             raise ValueError("--target is for tables; a Boolean function has its own outputs")
         function = self._function
-        step = max(1, BATCH_CELLS // sum(function.shape))
-        for part in (slice(start, start + step) for start in range(0, len(function), step)):
-            values = np.where(function.care[part], function.outputs[part], np.nan)
-            yield function.inputs[part].astype(np.float32), values
+        return self._read(
+            function.output_names, np.ma.masked_array(function.outputs, ~function.care)
+        )
+
+    def _read(self, names: Sequence[str], others: np.ndarray) -> Batches:
+        step = max(1, _BATCH_BITS // sum(self._function.shape))
+        for part in (slice(start, start + step) for start in range(0, len(others), step)):
+            rows = self._function.inputs[part].astype(np.float32)
+            yield rows, Table(names, list(others[part].T), len(rows))
 
 
 def open_feed(path: Path, reading: Reading, model: Model) -> TableFeed | FunctionFeed:

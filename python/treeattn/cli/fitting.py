@@ -7,17 +7,27 @@ from pathlib import Path
 import click
 
 import treeattn
-from treeattn.cli.options import Reading, check_output
+from treeattn.cli.options import check_output
 from treeattn.cli.pictures import check_picture, save_picture
 from treeattn.cli.showing import describe
 from treeattn.data.examples import Examples, Roles, read_examples
 from treeattn.data.function_files import is_function_file, read_function
-from treeattn.data.table import NotANumberError, Table, listing
+from treeattn.data.tables import open_table
 from treeattn.model import Model
-from treeattn.model.wording import count
+from treeattn.table.values import Reading
+from treeattn.text import count, listing
 from treeattn.training.history import History
 
-_TABLE_OPTIONS = ("target", "task", "group", "weight", "ignore", "categorical", "projections")
+_TABLE_OPTIONS = (
+    "target",
+    "task",
+    "group",
+    "weight",
+    "ignore",
+    "categorical",
+    "projections",
+    "keep",
+)
 _FUNCTION_OPTIONS = ("exact", "max_gates")
 
 
@@ -33,6 +43,8 @@ class Request:
     weight: str | None
     ignore: tuple[str, ...]
     categorical: tuple[str, ...]
+    keep: tuple[str, ...]
+    keep_totals: bool
     projections: int | None
     effort: float
     exact: bool | None
@@ -62,7 +74,8 @@ def fit(request: Request) -> None:
     model.save(request.output)
     if request.history:
         save_picture(history.plot, request.history)
-    click.echo(f"{report}\nwrote {request.output}: {describe(model)}\nnext: {_next(request)}")
+    following = f"treeattn show {shlex.quote(str(request.output))}"
+    click.echo(f"{report}\nwrote {request.output}: {describe(model)}\nnext: {following}")
 
 
 def _fit_function(request: Request) -> tuple[Model, History, str]:
@@ -91,7 +104,7 @@ def _fit_tables(request: Request) -> tuple[Model, History, str]:
     train, valid = _read(request)
     task = _task(train, chosen=request.task is None)
     if not request.quiet:
-        click.echo(f"{_columns(train)}\n{task}", err=True)
+        click.echo(f"{count(len(train.X), 'row')}; {task}", err=True)
     learner = "TreeAttentionClassifier" if train.classify else "TreeAttentionRegressor"
     estimator = getattr(treeattn, learner)(
         max_bytes=request.max_bytes,
@@ -108,32 +121,22 @@ def _fit_tables(request: Request) -> tuple[Model, History, str]:
         eval_set=None if valid is None else (valid.X, valid.y),
         groups=train.groups,
     )
+    worded = [column.name for column in estimator.model_.schema.columns if column.categories]
+    if worded and not request.quiet:
+        click.echo(f"columns of categories: {listing(worded, 12)}", err=True)
     score = f"{'accuracy' if train.classify else 'R2'} {estimator.validation_score_:.4f}"
     report = f"{task}\nvalidation {score}, on {estimator.validation_}"
     return estimator.model_, estimator.history_, report
 
 
 def _read(request: Request) -> tuple[Examples, Examples | None]:
-    format = request.reading.format()
-    first = Table(request.data[0], format)
-    others = [Table(path, format, first.names) for path in [*request.data[1:], *request.valid]]
-    n = len(request.data) - 1
+    first = open_table(request.data[0], request.reading)
+    expected, n = first.names if first.has_header else (), len(request.data)
+    paths = [*request.data[1:], *request.valid]
+    files = [first, *(open_table(path, request.reading, expected) for path in paths)]
     classify = None if request.task is None else request.task == "classify"
-    roles = Roles(
-        request.target, classify, request.ignore, request.categorical, request.weight, request.group
-    )
-    try:
-        return read_examples([first, *others[:n]], others[n:], roles)
-    except NotANumberError as error:
-        column = shlex.quote(error.column)
-        raise ValueError(f"{error}; if it holds categories, pass --categorical {column}") from None
-
-
-def _columns(train: Examples) -> str:
-    worded = list(train.X.select_dtypes("category"))
-    numbers = count(train.X.shape[1] - len(worded), "column")
-    text = f"{count(len(train.X), 'row')}; {numbers} of numbers"
-    return text + (f" and {len(worded):,} of categories: {listing(worded, 12)}" if worded else "")
+    said = {name: getattr(request, name) for name in Roles.__annotations__ if name != "classify"}
+    return read_examples(files[:n], files[n:], Roles(classify=classify, **said))
 
 
 def _task(train: Examples, chosen: bool) -> str:
@@ -142,14 +145,6 @@ def _task(train: Examples, chosen: bool) -> str:
         text, other = f"classification of {train.y.name!r} into {distinct:,} classes", "regress"
     else:
         text, other = f"regression on {train.y.name!r}", "classify"
-    whole = train.y.dtype.kind == "i" if train.classify else (train.y % 1 == 0).all()
+    whole = type(train.y.iloc[0]) is int if train.classify else (train.y % 1 == 0).all()
     arguable = whole and distinct <= 1000
     return text + (f" (--task {other} changes that)" if chosen and arguable else "")
-
-
-def _next(request: Request) -> str:
-    """A table that needed options will need them again, so the next command then shows them."""
-    model = shlex.quote(str(request.output))
-    if options := request.reading.arguments():
-        return " ".join(["treeattn predict", model, shlex.quote(str(request.data[0])), *options])
-    return f"treeattn show {model}"

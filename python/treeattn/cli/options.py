@@ -1,21 +1,34 @@
 """The kinds of argument that several commands share, and the checks on their paths."""
 
+import codecs
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-if TYPE_CHECKING:
-    from treeattn.data.table import Format
-
 INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+DATA = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not an encoding that Python knows.") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text == r"\t" else text
+    if len(text) != 1 or not text.isascii() or text in '"\r\n':
+        raise ValueError(f"{text!r} is not one character such as ';'.")
+    return text
+
 
 _READING = [
     click.option(
@@ -23,7 +36,12 @@ _READING = [
         default=None,
         help="Whether the first row names the columns. Without one they are column1, column2, ...",
     ),
-    click.option("--delimiter", metavar="CHAR", help="What separates the cells; \\t for a tab."),
+    click.option(
+        "--delimiter",
+        type=_delimiter,
+        metavar="CHAR",
+        help="What separates the cells; \\t for a tab, and ' ' for runs of spaces.",
+    ),
     click.option(
         "--decimal",
         type=click.Choice([".", ","]),
@@ -37,35 +55,16 @@ _READING = [
     ),
     click.option(
         "--encoding",
-        type=click.Choice(["utf-8", "latin-1", "utf-16"], case_sensitive=False),
-        help="The text's encoding.  [default: utf-8]",
+        type=_encoding,
+        metavar="NAME",
+        help="The text's encoding, such as cp1252 or utf-16.  [default: utf-8]",
+    ),
+    click.option(
+        "--date-order",
+        type=click.Choice(["dmy", "mdy", "ymd"]),
+        help="Settles dates such as 04/03/2021, whose day and month could swap.",
     ),
 ]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The options that say how to read a table."""
-
-    header: bool | None
-    delimiter: str | None
-    decimal: str | None
-    missing: tuple[str, ...]
-    encoding: str | None
-
-    def format(self) -> "Format":
-        from treeattn.data.cells import Spelling, clean
-        from treeattn.data.table import Format
-
-        spelling = Spelling(self.decimal, tuple(map(clean, self.missing)))
-        return Format(self.header, self.delimiter, self.encoding or "utf-8", spelling)
-
-    def arguments(self) -> list[str]:
-        """The same options again, for another command."""
-        values = [("--delimiter", self.delimiter), ("--decimal", self.decimal)]
-        values += [("--encoding", self.encoding), *(("--missing", text) for text in self.missing)]
-        flags = {None: [], True: ["--header"], False: ["--no-header"]}[self.header]
-        return flags + [f"{key}={shlex.quote(text)}" for key, text in values if text is not None]
 
 
 def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
@@ -73,8 +72,11 @@ def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def wrapper(**given: Any) -> None:
-        reading = Reading(**{name: given.pop(name) for name in Reading.__annotations__})
-        command(reading=reading, **given)
+        from treeattn.table.values import Reading, clean
+
+        told = {name: given.pop(name) for name in Reading.__annotations__}
+        told["missing"] = tuple(map(clean, told["missing"]))
+        command(reading=Reading(**told), **given)
 
     decorated: Callable[..., None] = wrapper
     for option in reversed(_READING):
@@ -93,7 +95,7 @@ def check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
     """Refuses, before any work is done, an output that is also an input or cannot be made."""
     if output is None:
         return
-    if any(path and output.exists() and output.samefile(path) for path in inputs):
+    if any(path and path.exists() and output.exists() and output.samefile(path) for path in inputs):
         raise ValueError(
             f"{output} is also an input, and would be overwritten; choose another name"
         )

@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from treeattn.cli.feed import Rows, coded, open_feed
-from treeattn.cli.options import Reading, check_output
+from treeattn.cli.options import check_output
 from treeattn.model import Model, Task, open_atomically
+from treeattn.table.frames import Cells, distinct
+from treeattn.table.values import Reading, clean, is_missing, label
 
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*([eE][+-]?\d+)?$)")
 _NEEDS_QUOTES = re.compile('[,"\r\n]|^$')
@@ -35,7 +37,7 @@ def predict(
     pending = _csv([[columns.cell(name)] for name in [*keep, *columns.names]])
     with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:
         for rows, kept in batches:
-            cells = [texts.map(columns.cell, object).tolist() for texts in kept]
+            cells = list(map(columns.copy, kept.columns))
             file.write(pending + _csv([*cells, *columns.predict(rows)]))
             pending = b""
         file.write(pending)
@@ -48,7 +50,9 @@ def _check_destination(output: Path | None, inputs: list[Path]) -> None:
         raise ValueError(f"{output}: predictions are written as CSV, so end the name in .csv")
     with suppress(io.UnsupportedOperation):
         stream = os.fstat(sys.stdout.fileno())
-        if output is None and any(os.path.samestat(stream, path.stat()) for path in inputs):
+        if output is None and any(
+            os.path.samestat(stream, path.stat()) for path in inputs if path.exists()
+        ):
             raise ValueError("standard output is one of the input files; send it elsewhere")
 
 
@@ -59,8 +63,8 @@ def _csv(columns: list[list[str]]) -> bytes:
 
 
 def _cells(numbers: np.ndarray, form: Callable[[float], str]) -> list[str]:
-    distinct, codes = np.unique(numbers, return_inverse=True)
-    return np.array(list(map(form, distinct.tolist())), object)[codes].tolist()
+    values, codes = np.unique(numbers, return_inverse=True)
+    return np.array(list(map(form, values.tolist())), object)[codes].tolist()
 
 
 class _Columns:
@@ -72,7 +76,7 @@ class _Columns:
         self._model, self._proba, self._raw = coded(model), proba, raw
         outputs = model.schema.outputs
         labels = model.schema.labels or range(max(2, len(model.forest.bias)))
-        self._labels = np.array([self.cell(str(label)) for label in labels], object)
+        self._labels = np.array([self.cell(str(x)) for x in labels], object)
         self.names = ["prediction"] if len(outputs) == 1 else list(outputs)
         if proba:
             self.names += [f"p({x})" for x in (labels if model.task is Task.CLASSES else outputs)]
@@ -81,6 +85,11 @@ class _Columns:
         """Text that a spreadsheet will not run: an apostrophe goes in front of a formula."""
         text = f"'{text}" if not self._raw and _FORMULA.match(text) else text
         return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+    def copy(self, cells: Cells) -> list[str]:
+        values, places = distinct(cells)
+        texts = ["" if is_missing(value) else clean(str(label(value))) for value in [*values, None]]
+        return np.array(list(map(self.cell, texts)), object)[places].tolist()
 
     def predict(self, rows: Rows) -> list[list[str]]:
         predicted = self._model.predict(rows).reshape(len(rows), -1).T

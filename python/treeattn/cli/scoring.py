@@ -12,46 +12,62 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.cli.feed import Rows, TableFeed, coded, open_feed
-from treeattn.cli.options import Reading
-from treeattn.data.cells import Categories, Spelling
-from treeattn.data.table import Texts, listing
-from treeattn.model import Model, Task
+from treeattn.cli.feed import Batches, Rows, coded, open_feed
+from treeattn.model import Column, Model, Task
+from treeattn.table.columns import LabelIndex, is_gap
+from treeattn.table.frames import distinct
+from treeattn.table.numbers import NumberReader
+from treeattn.table.values import Reading, category_key
+from treeattn.text import listing
 
 Scores = dict[str, Any]
 
 
-def evaluate(model: Path, data: Path, target: str | None, as_json: bool, reading: Reading) -> None:
+def evaluate(
+    model: Path, data: Path, target: str | None, keep_totals: bool, as_json: bool, reading: Reading
+) -> None:
     loaded = Model.load(model)
     if target is not None and len(loaded.schema.outputs) > 1:
         raise ValueError(
             f"--target names one column, but the model has {len(loaded.schema.outputs)} outputs"
         )
-    feed = open_feed(data, reading, loaded)
-    if isinstance(feed, TableFeed) and loaded.task is Task.CLASSES:
-        scores = _classes(loaded, feed.with_labels(target), reading.format().spelling)
-    elif loaded.task is Task.BITS:
-        scores = _bits(coded(loaded), feed.with_values(target))
+    batches = open_feed(data, reading, loaded).with_targets(target, keep_totals)
+    if loaded.task is Task.CLASSES:
+        scores = _classes(loaded, batches)
     else:
-        scores = _values(coded(loaded), feed.with_values(target))
+        numbers = _numbers(batches, [target] if target else loaded.schema.outputs)
+        scores = (_bits if loaded.task is Task.BITS else _values)(coded(loaded), numbers)
     click.echo(json.dumps(scores, indent=1) if as_json else "\n".join(_lines(scores)))
 
 
-def _classes(model: Model, batches: Iterable[tuple[Rows, Texts]], spelling: Spelling) -> Scores:
-    classes = Categories(model.schema.labels or range(max(2, len(model.forest.bias))))
-    known, predictor = len(classes.labels), coded(model)
+def _numbers(batches: Batches, names: Iterable[str]) -> Iterator[tuple[Rows, NDArray]]:
+    readers = [NumberReader(Column(name), any_unit=True) for name in names]
+    for rows, table in batches:
+        pairs = zip(readers, table.columns, strict=True)
+        yield rows, np.stack([reader.read(table, cells) for reader, cells in pairs], 1, dtype=float)
 
-    def code(text: str) -> int:
-        return -1 if spelling.is_missing(text) and classes.find(text) is None else classes.add(text)
+
+def _classes(model: Model, batches: Batches) -> Scores:
+    classes = LabelIndex(model.schema.labels or range(max(2, len(model.forest.bias))))
+    known, predictor = len(classes.labels), coded(model)
+    unknown: dict[str, int] = {}
+
+    def code(value: Any, reading: Reading) -> int:
+        if (found := classes.find(value, reading)) is not None:
+            return found
+        if is_gap(value, reading):
+            return -1
+        return unknown.setdefault(category_key(value), known + len(unknown))
 
     rows: Counter[int] = Counter()
     right: Counter[int] = Counter()
-    for inputs, labels in batches:
-        truth = labels.map(code, np.int64)
+    for inputs, table in batches:
+        values, places = distinct(table.columns[0])
+        truth = np.array([code(value, table.reading) for value in [*values, None]])[places]
         rows.update(truth.tolist())
         right.update(truth[truth == predictor.predict(inputs)].tolist())
     _check_rows(rows.total() - rows[-1], rows.pop(-1, 0))
-    names = [str(label) for label in classes.labels]
+    names = [*map(str, classes.labels), *unknown]
     if names[known:]:
         warnings.warn(f"the model does not know the classes {listing(names[known:])}", stacklevel=2)
     recall = {name: right[c] / rows[c] if rows[c] else None for c, name in enumerate(names)}

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from datetime import datetime, timezone
 from pathlib import Path
 
 import click
 
 from treeattn import __version__, _engine
-from treeattn.cli.options import Reading, check_output
+from treeattn.cli.options import check_output
 from treeattn.cli.pictures import check_picture, save_picture
-from treeattn.model import Model
-from treeattn.model.wording import count
+from treeattn.model import Column, Model
+from treeattn.table.values import DATE, Reading
+from treeattn.text import count
 
 
 def describe(model: Model) -> str:
@@ -48,12 +50,17 @@ def _row(model: Model, data: Path, number: int, reading: Reading) -> list:
     for rows, _ in open_feed(data, reading, model).with_columns([]):
         if number <= seen + len(rows):
             cells = zip(rows[number - seen - 1].tolist(), model.schema.columns, strict=True)
-            return [
-                x if column.categories is None or math.isnan(x) else column.categories[int(x)]
-                for x, column in cells
-            ]
+            return [_value(x, column) for x, column in cells]
         seen += len(rows)
     raise ValueError(f"{data} has {count(seen, 'row')}, so there is no row {number:,}")
+
+
+def _value(x: float, column: Column) -> object:
+    if column.categories is not None:
+        return x if math.isnan(x) else column.categories[int(x)]
+    if column.unit == DATE and math.isfinite(x):
+        return datetime.fromtimestamp(x + column.offset, timezone.utc)
+    return x + column.offset
 
 
 def info() -> None:

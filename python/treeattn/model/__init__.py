@@ -5,7 +5,9 @@ from treeattn.model.forest import Conditions, Forest, Kind, Projection, Task, Tr
 from treeattn.model.header import get_include
 from treeattn.model.model import Model, nbytes
 from treeattn.model.rows import project, to_rows
-from treeattn.model.schema import Column, Label, Schema
+from treeattn.model.schema import Schema
+from treeattn.table.columns import Column
+from treeattn.table.values import Label
 
 __all__ = [
     "Column",

@@ -11,7 +11,8 @@ from treeattn.model.forest import Kind, Task
 from treeattn.model.rows import project, to_rows
 from treeattn.model.schema import Schema
 from treeattn.model.simplify import reasons
-from treeattn.model.wording import Wording, name, number
+from treeattn.model.wording import Wording, name
+from treeattn.table.frames import has_columns
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,12 @@ class Explanation:
 
 def one_row(row: Any, schema: Schema) -> NDArray[np.float32]:
     """The [1, columns] matrix of a sequence, a dict, a Series or a table of one row."""
-    if hasattr(row, "to_dict") and not hasattr(row, "columns"):
+    if hasattr(row, "iloc") and row.ndim == 1:
         row = row.to_dict()
+    row = row._asdict() if hasattr(row, "_asdict") else row
     if isinstance(row, Mapping):
         row = {key: [value] if np.ndim(value) == 0 else value for key, value in row.items()}
-    elif np.ndim(row) == 1:
+    elif not has_columns(row) and np.ndim(row) == 1:
         row = [row] if isinstance(row, list | tuple) else row[None]
     rows = to_rows(row, schema)
     if len(rows) != 1:
@@ -130,6 +132,8 @@ def _value(wording: Wording, feature: int, x: float) -> str:
         return f"{x:.0f} ({wording.mix_summary(feature - wording.forest.n_columns)})"
     if np.isnan(x):
         stand_in = wording.stand_ins.get(feature)
-        return "missing" + ("" if stand_in is None else f" (counts as {number(stand_in)})")
+        return "missing" + (
+            "" if stand_in is None else f" (counts as {wording.value(feature, stand_in)})"
+        )
     categories = wording.categories(feature)
-    return number(x) if categories is None else repr(categories[int(x)])
+    return wording.value(feature, x) if categories is None else repr(categories[int(x)])

@@ -9,14 +9,16 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from treeattn.model.schema import Column, Schema
+from treeattn.model.schema import Schema
+from treeattn.table.columns import Column
+from treeattn.table.values import Reading
 
 StrPath = str | os.PathLike[str]
 
 _MAGIC = b"TAM"
-_VERSION = 1
+_VERSION = 2  # version 1 lacks the fields that have defaults
 _PREFIX = struct.Struct("<3sBIII")  # magic, version, the two lengths, the checksum of the rest
 
 
@@ -38,7 +40,7 @@ def open_atomically(path: StrPath) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
-        if error.filename == str(draft):
+        if error.filename in (None, str(draft)) and error.strerror:  # a failed write has no name
             error.filename = os.fspath(path)
         raise
     finally:
@@ -53,6 +55,7 @@ def write_atomically(path: StrPath, content: bytes) -> None:
 
 def pack(model: bytes, schema: Schema) -> bytes:
     fields = dataclasses.asdict(schema)
+    fields["columns"] = [{k: v for k, v in c.items() if v is not None} for c in fields["columns"]]
     names = json.dumps(fields, separators=(",", ":"), default=_plain).encode()
     body = names + model
     return _PREFIX.pack(_MAGIC, _VERSION, len(names), len(model), zlib.crc32(body)) + body
@@ -65,7 +68,7 @@ def unpack(content: bytes) -> tuple[bytes, Schema | None]:
     if len(content) < _PREFIX.size:
         raise ValueError("the file is truncated")
     _, version, n_names, n_model, checksum = _PREFIX.unpack_from(content)
-    if version != _VERSION:
+    if not 1 <= version <= _VERSION:
         raise ValueError(f"the file's format version is {version}; a newer treeattn may read it")
     body = content[_PREFIX.size :]
     if len(body) < n_names + n_model:
@@ -74,7 +77,7 @@ def unpack(content: bytes) -> tuple[bytes, Schema | None]:
         raise ValueError("the file's length or checksum is wrong: it was altered")
     try:
         return body[n_names:], _schema(json.loads(body[:n_names]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("the file's names and labels are malformed") from error
 
 
@@ -90,10 +93,17 @@ def _schema(fields: dict) -> Schema:
             raise TypeError("a label is not a string, number or boolean")
         return None if values is None else tuple(values)
 
+    def typed(kind: type, given: dict) -> Any:
+        return kind(**{key: types[key](value) for key, value in given.items() if value is not None})
+
+    texts = dict.fromkeys(["name", "unit", "date_order", "delimiter", "encoding", "decimal"], str)
+    types: dict = texts | {"offset": float, "median": float, "header": bool}
+    types |= {"categories": labels, "missing": lambda marks: tuple(map(str, marks))}
     return Schema(
-        columns=tuple(Column(str(c["name"]), labels(c["categories"])) for c in fields["columns"]),
+        columns=tuple(typed(Column, column) for column in fields["columns"]),
         outputs=tuple(map(str, fields["outputs"])),
         labels=labels(fields["labels"]),
         named=bool(fields["named"]),
         beliefs=bool(fields["beliefs"]),
+        reading=typed(Reading, fields.get("reading", {})),
     )

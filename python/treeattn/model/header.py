@@ -4,7 +4,7 @@ import re
 import textwrap
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from treeattn import _engine
@@ -163,19 +163,38 @@ def _constants(prefix: str, forest: Forest, schema: Schema, labels: list[str]) -
         (f"{prefix}_CLASS", labels) if labels else (f"{prefix}_OUTPUT", [*schema.outputs])
     )
     taken: set[str] = set()
-    return "\n\n".join(
-        [f"enum {{ {sizes} }};", *(_enum(*group, taken) for group in groups if group[1])]
-    )
+    enums = [_enum(*group, taken) for group in groups if group[1]]
+    return "\n\n".join([f"enum {{ {sizes} }};", *enums, *_preparation(prefix, schema, taken)])
+
+
+def _preparation(prefix: str, schema: Schema, taken: set[str]) -> Iterator[str]:
+    """What the caller must do to a row, as Python's `to_rows` does."""
+    if marks := schema.reading.missing_numbers:
+        yield f"// In training, these marked a missing value, so pass NAN for them: {marks}"
+    for at, column in enumerate(schema.columns):
+        if column.offset:
+            constant = _constant(f"{prefix}_OFFSET", column.name, at, taken)
+            whole = column.offset % 1 == 0 and abs(column.offset) < 2**63
+            yield (
+                f"// Subtract this from {_literal(column.name)} before it becomes a float, which "
+                f"would merge its values.\n#define {constant} "
+                f"({int(column.offset) if whole else column.offset!r})"
+            )
+
+
+def _constant(prefix: str, name: str, index: int, taken: set[str]) -> str:
+    constant = _identifier(f"{prefix}_{_identifier(name) or index}").upper()
+    while constant in taken:
+        constant += f"_{index}"
+    taken.add(constant)
+    return constant
 
 
 def _enum(prefix: str, names: Sequence[str], taken: set[str]) -> str:
-    lines = []
-    for index, name in enumerate(names):
-        constant = _identifier(f"{prefix}_{_identifier(name) or index}").upper()
-        while constant in taken:
-            constant += f"_{index}"
-        taken.add(constant)
-        lines.append(f"  {constant} = {index},  // {_literal(name)}\n")
+    lines = [
+        f"  {_constant(prefix, name, index, taken)} = {index},  // {_literal(name)}\n"
+        for index, name in enumerate(names)
+    ]
     return f"enum {{\n{''.join(lines)}}};"
 
 

@@ -1,5 +1,6 @@
 """The hardened model: its bytes, its names, and what can be done with them."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +18,9 @@ from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
 from treeattn.model.header import to_header
 from treeattn.model.rows import NATIVE, to_numbers
 from treeattn.model.rules import rules
-from treeattn.model.schema import Column, Schema, plain_outputs
+from treeattn.model.schema import Schema, plain_outputs
 from treeattn.model.wording import Wording
+from treeattn.table.columns import Column
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +36,8 @@ def nbytes(forest: Forest) -> int:
 class Model:
     """A forest of hard trees with integer scores, and the names of its columns and labels.
 
-    `X` is an array, a list of rows, a DataFrame or a dict of columns. `threads` is a ceiling;
+    `X` is an array, a list of rows or records, a dict of columns, or a pandas, Polars or Arrow
+    table. `threads` is a ceiling;
     0 stands for all the CPUs that the process may use.
     """
 
@@ -55,7 +58,7 @@ class Model:
         self.task = Task(self._engine.task)
         self._schema = self._plain_schema() if schema is None else self._checked(schema)
         self._labels = _label_array(self._schema.labels)
-        self._all_numbers = all(column.categories is None for column in self._schema.columns)
+        self._plain = self._schema.plain
 
     def __repr__(self) -> str:
         return (
@@ -87,6 +90,9 @@ class Model:
             raise ValueError(f"only a header can be unrolled, and {path.name!r} does not end in .h")
         if path.suffix == ".bin":
             content = self._bytes
+            if offsets := {c.name: c.offset for c in self._schema.columns if c.offset}:
+                message = f"the bytes take rows from which these offsets are subtracted: {offsets}"
+                warnings.warn(message, stacklevel=2)
         elif path.suffix in (".h", ".hpp"):
             content = to_header(path.stem, self._bytes, self.forest, self._schema, unroll).encode()
         elif path.suffix == ".aig":
@@ -206,7 +212,7 @@ class Model:
 
     def _rows(self, X: Any) -> np.ndarray:
         # One row takes about a microsecond, so what needs no conversion goes straight through.
-        if type(X) is np.ndarray and X.dtype in NATIVE and self._all_numbers:
+        if type(X) is np.ndarray and X.dtype in NATIVE and self._plain:
             return X
         return to_numbers(X, self._schema)
 

@@ -18,7 +18,8 @@ from treeattn.model.explain import explain, truths
 from treeattn.model.forest import Task
 from treeattn.model.layout import Box
 from treeattn.model.simplify import Node, exit_taken
-from treeattn.model.wording import Wording, count, name
+from treeattn.model.wording import Wording, name
+from treeattn.text import count
 
 FONT_SIZE = 9  # points; the layout's unit
 MOST_TREES = 4

@@ -1,75 +1,132 @@
 """From the user's table to the float32 rows that every engine reads."""
 
-import sys
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from datetime import date, datetime, time, timedelta, timezone
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model.forest import Projection
-from treeattn.model.schema import Column, Label, Schema, written
+from treeattn.model.schema import Schema
+from treeattn.table.columns import CategoryReader
+from treeattn.table.frames import NUMERIC, Table, as_table, column_names, find_columns
+from treeattn.table.numbers import CellError, NumberReader
+from treeattn.table.values import PERCENT, Reading
+from treeattn.text import listing
 
-_NUMERIC = "fiub"
 NATIVE = frozenset(map(np.dtype, ("f4", "f8", "u1", "i4", "i8")))  # the engine reads these in place
-_FEW_ROWS = 128  # for which Python finds the distinct values sooner than pandas
 
 
 def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
-    """The [rows, columns] matrix of an array, a list of rows, a DataFrame or a dict of columns.
+    """The [rows, columns] matrix of an array, a frame, a dict of columns, or rows or records.
 
-    A category becomes its index; a missing value or an unknown category becomes NaN. Where the
-    schema is `named`, columns that have names are matched by them and extra ones are ignored.
-    A float32 array of numbers is returned as it is, without a copy.
+    A category becomes its index; a missing value or an unknown category becomes NaN; and a number
+    loses its column's offset. Where the schema is `named`, columns that have names are matched by
+    them and extra ones are ignored. A float32 array that needs no change is not copied.
     """
-    all_numbers = all(column.categories is None for column in schema.columns)
-    if isinstance(table, Mapping) or hasattr(table, "columns"):
-        keys = column_keys(table)
-        places = _column_places(keys, schema)
-        if not hasattr(table, "iloc"):
-            columns = [table[keys[at]] for at in places]
-        else:
-            table = table if places == list(range(len(keys))) else table.iloc[:, places]
-            if all_numbers and all(map(_is_plain, table.dtypes.tolist())):
-                with np.errstate(over="ignore"):
-                    return table.to_numpy(np.float32)
-            columns = [cells.array for _, cells in table.items()]
-    else:
-        matrix = _matrix(table, schema)
-        if matrix.dtype.kind in _NUMERIC and all_numbers:
-            return _as_float32(matrix)
-        columns = list(matrix.T)
-    lengths = {len(values) for values in columns} or {len(table)}
-    if len(lengths) > 1:
-        raise ValueError(f"the columns differ in length: {min(lengths)} and {max(lengths)} rows")
-    rows = np.empty((lengths.pop(), len(columns)), np.float32, order="F")
-    for index, (values, column) in enumerate(zip(columns, schema.columns, strict=True)):
-        rows[:, index] = (
-            _numbers(values, column) if column.categories is None else _indices(values, column)
-        )
-    return rows
-
-
-def column_keys(frame: Any) -> list[Any]:
-    """The names in a dict of columns, or in a pandas, Polars or Arrow table."""
-    if isinstance(frame, Mapping):
-        return list(frame)
-    keys = frame.column_names if hasattr(type(frame), "column_names") else frame.columns
-    return keys.tolist() if hasattr(keys, "tolist") else list(keys)
+    with np.errstate(over="ignore"):
+        return to_numbers(table, schema).astype(np.float32, copy=False)
 
 
 def to_numbers(table: Any, schema: Schema) -> np.ndarray:
-    """Like `to_rows`, but a DataFrame of one type that the engine reads is not converted."""
-    frame = hasattr(table, "iloc") and hasattr(table, "columns")
-    if frame and all(column.categories is None for column in schema.columns):
-        types = set(table.dtypes.tolist())
-        if len(types) == 1 and types <= NATIVE:
-            places = _column_places(column_keys(table), schema)
-            if places == list(range(table.shape[1])):
-                return table.to_numpy()
-    return to_rows(table, schema)
+    """Like `to_rows`, but numbers of one type that the engine reads are not converted."""
+    if schema.plain and (matrix := _plain_matrix(table, schema)) is not None:
+        return matrix
+    reader, table = RowReader(schema), as_table(table)
+    rows = reader.read(table.select(column_places(table.names, len(table.columns), schema)))
+    reader.warn(unknown_share=0.5, named=table.names is not None)
+    return rows
+
+
+class RowReader:
+    """Reads a table in batches. `told` overrides what the schema says of its text."""
+
+    def __init__(self, schema: Schema, told: Reading | None = None) -> None:
+        self._readers = [
+            NumberReader(column) if column.categories is None else CategoryReader(column)
+            for column in schema.columns
+        ]
+        self.reading = schema.reading.updated(told)
+        # A model that learned from decimal commas may still be given points, as a whole table.
+        self._open_decimal = self.reading.decimal == "," and not (told and told.decimal)
+
+    def read(self, table: Table) -> NDArray[np.float32]:
+        """`table` has the model's columns, in order."""
+        open_decimal, self._open_decimal = self._open_decimal, False
+        try:
+            return self._read(replace(table, reading=self.reading))
+        except CellError as error:
+            if not open_decimal:
+                raise
+            self.reading = replace(self.reading, decimal=None)
+            try:
+                return self._read(replace(table, reading=self.reading))
+            except CellError:
+                raise error from None
+
+    def _read(self, table: Table) -> NDArray[np.float32]:
+        rows = np.empty((len(table), len(self._readers)), np.float32, order="F")
+        with np.errstate(over="ignore"):
+            for at, (reader, cells) in enumerate(zip(self._readers, table.columns, strict=True)):
+                values, offset = reader.read(table, cells), reader.column.offset
+                rows[:, at] = values.astype(np.float64) - offset if offset else values
+        return rows
+
+    def warn(self, unknown_share: float, named: bool) -> None:
+        """Of guesses so far, and of columns in which more than a share of the values is unknown.
+
+        In a matrix without names, plain numbers are the only way to give seconds or per cent.
+        """
+        strange = []
+        for reader in self._readers:
+            if isinstance(reader, CategoryReader):
+                if reader.unknown > unknown_share * (reader.known + reader.unknown):
+                    strange.append(reader)
+            elif reader.assumed and named:
+                unit = "per cent, so 40 is 40%" if reader.unit == PERCENT else "seconds"
+                message = f"took the plain numbers in {reader.column.name!r} as {unit}"
+                warnings.warn(message, stacklevel=2)
+        if strange:
+            names = [reader.column.name for reader in strange]
+            warnings.warn(
+                f"categories that the model does not know, such as {strange[0].example!r} in "
+                f"{names[0]!r}, were taken as missing in {listing(names)}",
+                stacklevel=2,
+            )
+
+
+def column_places(names: Any, width: int, schema: Schema, owner: str = "X") -> list[int]:
+    """Where the model's columns stand: by name where both sides have names, and else in order."""
+    wanted = [column.name for column in schema.columns]
+    if names is not None and (schema.named or set(wanted) <= set(names)):
+        return find_columns(names, wanted, owner)
+    if width != len(wanted):
+        raise ValueError(f"{owner} has {width} columns, but the model takes {len(wanted)}")
+    in_order = list(map(str, range(width)))
+    if names is not None and list(names) != in_order and set(names) == set(in_order):
+        raise ValueError(
+            f"{owner} has its numbered columns out of order, {listing(names)}; sort them, or pass "
+            "an array if that is the model's order"
+        )
+    return list(range(width))
+
+
+def _plain_matrix(X: Any, schema: Schema) -> np.ndarray | None:
+    """An array or a DataFrame that holds nothing but plain numbers, in one piece."""
+    if type(X) is np.ndarray and X.shape[1:] == (len(schema.columns),):
+        types = {X.dtype}
+    elif hasattr(X, "iloc") and X.ndim == 2:
+        places = column_places(column_names(X.columns.tolist()), X.shape[1], schema)
+        X = X if places == list(range(X.shape[1])) else X.iloc[:, places]
+        types = set(X.dtypes.tolist())
+    else:
+        return None
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in NUMERIC for dtype in types):
+        return None
+    with np.errstate(over="ignore"):
+        dtype = None if len(types) == 1 and types <= NATIVE else np.float32
+        return np.asarray(X, dtype) if type(X) is np.ndarray else X.to_numpy(dtype)
 
 
 def project(projection: Projection | None, rows: NDArray[np.float32]) -> NDArray[np.int32]:
@@ -86,128 +143,3 @@ def levels(projection: Projection, rows: NDArray[np.float32]) -> NDArray[np.int8
     scaled = rows[:, projection.columns] * np.exp2(projection.exponent.astype(np.float64))
     clamped = np.clip(np.floor(scaled) - projection.offset, -127, 127)
     return np.where(np.isnan(clamped), projection.fill, clamped).astype(np.int8)
-
-
-def _check_width(width: int, schema: Schema) -> None:
-    if width != len(schema.columns):
-        raise ValueError(f"X has {width} columns, but the model takes {len(schema.columns)}")
-
-
-def _matrix(table: Any, schema: Schema) -> np.ndarray:
-    matrix = np.asanyarray(table)
-    if matrix.dtype.kind in "US" and not isinstance(table, np.ndarray):
-        matrix = np.array(table, dtype=object)  # keeps the numbers of a mixed list numbers
-    if matrix.ndim != 2:
-        raise ValueError(
-            f"X must be a dense table of shape [rows, {len(schema.columns)}], but its shape is "
-            f"{list(matrix.shape)}; write one row as [row]"
-        )
-    _check_width(matrix.shape[1], schema)
-    return matrix if np.ma.isMaskedArray(matrix) else np.asarray(matrix)
-
-
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in _NUMERIC
-
-
-def _column_places(keys: list[Any], schema: Schema) -> list[int]:
-    if schema.named and any(isinstance(key, str) for key in keys):
-        return _places([str(key) for key in keys], [column.name for column in schema.columns])
-    _check_width(len(keys), schema)
-    return list(range(len(keys)))
-
-
-def _places(given: list[str], wanted: list[str]) -> list[int]:
-    if given == wanted:
-        return list(range(len(given)))
-    counts = Counter(given)
-    if absent := [name for name in wanted if counts[name] == 0]:
-        raise ValueError(f"X lacks the columns {_some(absent)}; it has {_some(given)}")
-    if repeated := [name for name in wanted if counts[name] > 1]:
-        raise ValueError(f"X has more than one column named {_some(repeated)}")
-    places = {name: at for at, name in enumerate(given)}
-    return [places[name] for name in wanted]
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return ", ".join(map(repr, names[:10])) + rest
-
-
-def _as_float32(values: np.ndarray) -> NDArray[np.float32]:
-    with np.errstate(over="ignore"):
-        return np.ma.filled(values.astype(np.float32, copy=False), np.nan)
-
-
-def _is_missing(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    if value is None or (pandas is not None and (value is pandas.NA or value is pandas.NaT)):
-        return True
-    return isinstance(value, float | np.floating) and bool(np.isnan(value))
-
-
-def _number(value: Any) -> float:
-    if _is_missing(value):
-        return np.nan
-    if isinstance(value, date) and not isinstance(value, datetime):
-        value = datetime.combine(value, time())
-    if isinstance(value, datetime):
-        return (value if value.tzinfo else value.replace(tzinfo=timezone.utc)).timestamp()
-    return value.total_seconds() if isinstance(value, timedelta) else float(value)
-
-
-def _numbers(values: Any, column: Column) -> NDArray[np.float32]:
-    array = np.asanyarray(values)
-    if array.dtype.kind in "Mm":  # dates count from 1970, and both count in seconds
-        array = (array - np.zeros((), array.dtype)) / np.timedelta64(1, "s")
-    if array.dtype.kind not in _NUMERIC:
-        try:
-            array = np.array([_number(value) for value in array.tolist()])
-        except (TypeError, ValueError, OverflowError) as error:
-            raise ValueError(f"column {column.name!r} must hold numbers: {error}") from None
-    return _as_float32(array)
-
-
-def _factorize(values: Any) -> tuple[list, np.ndarray]:
-    """The distinct values, and each value's place among them; -1 may stand for a missing one."""
-    if hasattr(values, "categories") and len(values.categories) <= max(len(values), _FEW_ROWS):
-        return values.categories.tolist(), values.codes
-    if hasattr(values, "factorize") and len(values) > _FEW_ROWS:
-        codes, distinct = values.factorize()
-        return distinct.tolist(), codes
-    if type(values) is np.ndarray and values.dtype.kind in _NUMERIC:
-        distinct, codes = np.unique(values, return_inverse=True)
-        return distinct.tolist(), codes
-    items = values.tolist() if hasattr(values, "tolist") else np.array(values, object).tolist()
-    places = {value: at for at, value in enumerate(dict.fromkeys(items))}
-    return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
-
-
-def _indices(values: Any, column: Column) -> NDArray[np.float32]:
-    """A value matches the category that equals it, or else the one that is written like it."""
-    categories: tuple[Label, ...] = column.categories or ()
-    index = column.index
-    try:
-        distinct, codes = _factorize(values)
-    except TypeError as error:
-        raise ValueError(f"column {column.name!r} must hold categories: {error}") from None
-    found = [
-        np.nan if _is_missing(value) else index.get(value, index.get(written(value), np.nan))
-        for value in distinct
-    ]
-    numeric = getattr(getattr(values, "dtype", None), "kind", "O") in "fiu"
-    given = not all(map(_is_missing, distinct))
-    if numeric and given and categories and not any(map(_is_number, categories)):
-        raise ValueError(
-            f"column {column.name!r} holds numbers, but the model takes categories such as "
-            f"{categories[0]!r}"
-        )
-    return np.array([*found, np.nan], np.float32)[codes]
-
-
-def _is_number(label: Label) -> bool:
-    try:
-        float(label)
-    except ValueError:
-        return False
-    return True

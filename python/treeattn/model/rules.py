@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from treeattn.model.forest import Task
 from treeattn.model.simplify import Node
-from treeattn.model.wording import Wording, name, number
+from treeattn.model.wording import Wording, name
 
 _INDENT = "    "
 
@@ -25,11 +25,13 @@ def _inputs(wording: Wording) -> Iterator[str]:
         return
     if wording.stand_ins:
         yield "# Numbers are float32. In > and <=, a missing one counts as -inf unless stated here."
+    if marks := wording.schema.reading.missing:
+        yield f"# These are missing values: {', '.join(map(repr, marks))}."
     if any(column.categories is not None for column in wording.schema.columns):
         yield "# An unknown category counts as missing, and a missing value equals nothing."
     for column, stand_in in wording.stand_ins.items():
         if stand_in > -math.inf:
-            yield f"missing {wording.feature(column)} counts as {number(stand_in)}"
+            yield f"missing {wording.feature(column)} counts as {wording.value(column, stand_in)}"
 
 
 def _projection(wording: Wording) -> Iterator[str]:
@@ -39,7 +41,8 @@ def _projection(wording: Wording) -> Iterator[str]:
     yield "# A mix is a learned sum of columns. clamp keeps a level within -127 to 127."
     inputs = (projection.columns, projection.exponent, projection.offset, projection.fill)
     for column, exponent, offset, fill in zip(*(part.tolist() for part in inputs), strict=True):
-        subject = value = wording.feature(column)
+        subject = wording.feature(column)
+        value = f"({wording.shifted(column)})" if wording.offset(column) else subject
         if (categories := wording.categories(column)) is not None:
             value = f"{list(categories)!r}.index({subject})"
         level = f"clamp(floor({value}{_times_two_to(exponent)}){_plus(-offset)})"

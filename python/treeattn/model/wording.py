@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model.forest import Forest, Kind, Task
-from treeattn.model.schema import Label, Schema
+from treeattn.model.schema import Schema
 from treeattn.model.simplify import Literal, Node, literals, simplify
+from treeattn.table.values import Label
 
 _RESERVED = {"clamp", "floor", "highest", "inf", "level", "missing", "mix", "outputs", "score"}
 
@@ -83,6 +84,21 @@ class Wording:
             return name(self.schema.columns[feature].name)
         return f"mix[{feature - self.forest.n_columns}]"
 
+    def offset(self, feature: int) -> float:
+        return self.schema.columns[feature].offset if feature < self.forest.n_columns else 0
+
+    def shifted(self, feature: int) -> str:
+        """The feature less its offset, which is what is rounded to float32."""
+        offset = self.offset(feature)
+        return self.feature(feature) + f" {'-' if offset > 0 else '+'} {abs(offset):.15g}" * bool(
+            offset
+        )
+
+    def value(self, feature: int, x: float) -> str:
+        """A number of a row, as the user gave it."""
+        offset = self.offset(feature)
+        return f"{float(number(x)) + offset:.15g}" if offset else number(x)
+
     def question(self, node: Node) -> list[str]:
         """What sends a row to the right, in one part for each literal."""
         if not node.exits:
@@ -108,9 +124,10 @@ class Wording:
             return f"{subject} is {'' if holds else 'not '}missing"
         if self.categories(literal.feature) is not None:
             return f"{subject} {self._membership(literal)}"
+        shifted = self.shifted(literal.feature)
         if conditions.kind[c] == Kind.EQUALS:
-            return f"{subject} {'==' if holds else '!='} {number(value)}"
-        text = f"{subject} {'>' if holds else '<='} {number(value)}"
+            return f"{shifted} {'==' if holds else '!='} {number(value)}"
+        text = f"{shifted} {'>' if holds else '<='} {number(value)}"
         stand_in = self.stand_ins.get(literal.feature)
         if stand_in is None or (stand_in > value) == conditions.if_missing[c]:
             return text
@@ -157,20 +174,22 @@ class Wording:
         return bool(plain.all()) and numbers and self.forest.projection is None
 
     def _stand_ins(self) -> dict[int, float]:
-        """For each column, the number that most often goes the way that a missing value goes."""
+        """Each column's median, or else a number that most often goes where a missing one goes."""
         conditions = self.forest.conditions
         compared = (conditions.kind == Kind.ABOVE) & (conditions.feature < self.forest.n_columns)
         stand_ins = {}
         for column in np.unique(conditions.feature[compared]).tolist():
-            if self.categories(column) is None:
+            if (median := self.schema.columns[column].median) is not None:
+                stand_ins[column] = median
+            elif self.categories(column) is None:
                 own = compared & (conditions.feature == column)
                 passed = np.sort(conditions.value[own & conditions.if_missing])
                 failed = np.sort(conditions.value[own & ~conditions.if_missing])
-                candidates = np.concatenate([[-np.inf], failed, [np.inf]])
+                highest = conditions.value[own].max().astype(np.float64)
+                beyond = (
+                    np.floor(highest + 1 + abs(highest) * 1e-6) if abs(highest) < 1e38 else np.inf
+                )
+                candidates = np.concatenate([[-np.inf], failed, [beyond]])
                 wrong = np.searchsorted(failed, candidates) - np.searchsorted(passed, candidates)
                 stand_ins[column] = float(candidates[wrong.argmin()])
         return stand_ins
-
-
-def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"

@@ -1,7 +1,7 @@
 """The scikit-learn estimators."""
 
 import math
-from collections.abc import Mapping
+import warnings
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -20,16 +20,18 @@ from sklearn.utils.validation import (
 )
 
 from treeattn import ops
-from treeattn.data.columns import describe, training_rows
-from treeattn.model import Model, Schema, Task, to_rows
-from treeattn.model.rows import column_keys
+from treeattn.model import Column, Model, Schema, Task, to_rows
+from treeattn.model.rows import RowReader
 from treeattn.model.schema import plain_outputs
+from treeattn.table.frames import Table, as_array, as_table, has_columns
+from treeattn.table.inference import infer_columns
 from treeattn.tabular import targets
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.holdout import Holdout, hold_out
 from treeattn.tabular.importance import importances
 from treeattn.tabular.search import Search, Settings
+from treeattn.text import listing
 from treeattn.training.loop import plain_modes
 
 MOST_PROJECTIONS, MOST_EFFORT = 256, 1000
@@ -83,8 +85,8 @@ class _Estimator(BaseEstimator):
         """Finds the best hard model that fits.
 
         Args:
-            X: an array or a DataFrame. Strings and pandas categories are categories, and NaN or
-                None is missing.
+            X: any table that `Model.predict` takes. Words are categories, and NaN or None is
+                missing.
             sample_weight: only the ratios matter, and a row of weight 0 is left out.
             eval_set: `(X, y)` to validate on, which is never trained on. Without it, some rows are
                 held out until the last steps of training.
@@ -96,19 +98,21 @@ class _Estimator(BaseEstimator):
             raise ValueError(f"{name} requires y to be passed, but the target y is None")
         if self.__sklearn_is_fitted__():
             del self.model_  # a fit that fails must not leave an old model with new names
-        table = validate_data(self, _as_table(X), skip_check_array=True)
+        table = self._checked_table(X, reset=True)
         y = targets.as_array(y)
-        check_consistent_length(table, y, groups)
+        check_consistent_length(range(len(table)), y, groups)
         weight = _weights(sample_weight, len(table))
         coding = self._coding(y, weight)
         target = coding.encode(y)
         split = _split(coding, target, weight, eval_set, groups, settings.seed)
 
-        frame, named = pd.DataFrame(table, copy=False), hasattr(self, "feature_names_in_")
-        columns = describe(frame, named, coding.signal(target), split.known)
-        schema = Schema(columns, _output_names(y, coding), coding.labels, named)
+        columns = infer_columns(table, coding.signal(target), split.known)
+        named, outputs = table.names is not None, _output_names(y, coding)
+        schema = Schema(columns, outputs, coding.labels, named, reading=table.reading)
         categorical = np.array([column.categories is not None for column in columns])
-        rows, places = training_rows(table, frame, schema), np.append(split.known, split.held)
+        whole = schema.plain and isinstance(X, np.ndarray) and X.dtype == np.float32  # not copied
+        rows = to_rows(X, schema) if whole else RowReader(schema).read(table)
+        places = np.append(split.known, split.held)
         data = Dataset(coding.task, coding.outputs, categorical, rows, target, weight, places)
         valid = data[len(split.known) :] if len(split.held) else data
         if eval_set is not None:
@@ -117,7 +121,13 @@ class _Estimator(BaseEstimator):
         budget = Budget(None if self.max_bytes is None else int(self.max_bytes), coding.restore)
         with plain_modes(settings.device.type):
             result = Search(data, len(split.known), valid, budget, settings).result()
-        self.model_ = Model(coding.restore(result.forest), schema)
+        columns = tuple(
+            replace(column, median=median) if column.categories is None else column
+            for column, median in zip(columns, result.medians, strict=True)
+        )
+        self.model_ = Model(coding.restore(result.forest), replace(schema, columns=columns))
+        if named:
+            _name_ignored(columns, rows, result.offered)
         self.validation_score_, self.validation_ = result.score, split.phrase
         self.history_ = result.history
         self.feature_importances_ = importances(result.forest, data.blocks()[0][:4096].rows)
@@ -165,7 +175,23 @@ class _Estimator(BaseEstimator):
             plain = plain and X.dtype.kind in "fiub"
         if plain and len(X):
             return X
-        return validate_data(self, _as_table(X), reset=False, skip_check_array=True)
+        return self._checked_table(X, reset=False)
+
+    def _checked_table(self, X: Any, reset: bool) -> Table:
+        """scikit-learn keeps the columns' names and their number, and is shown only those."""
+        if not has_columns(X):
+            masked, mixed = np.ma.is_masked(X), isinstance(X, list | tuple)
+            checked = check_array(as_array(X) if mixed else X, dtype=None, ensure_all_finite=False)
+            validate_data(self, checked, reset=reset, skip_check_array=True)
+            return as_table(X if masked else checked)
+        table = as_table(X)
+        if not (len(table) and table.columns):
+            check_array(np.empty((len(table), len(table.columns))))
+        if reset or not isinstance(X, list | tuple):  # the keys of records have no order
+            keys = X.columns if isinstance(X, pd.DataFrame) else table.names
+            outline = pd.DataFrame(np.zeros((1, len(table.columns))), columns=keys)
+            validate_data(self, outline, reset=reset, skip_check_array=True)
+        return table
 
     def _given(
         self, eval_set: Any, data: Dataset, schema: Schema, coding: targets.Targets
@@ -244,18 +270,18 @@ def _whole(value: Any, least: float, most: float) -> bool:
     return isinstance(value, Integral) and type(value) is not bool and least <= int(value) <= most
 
 
-def _as_table(X: Any) -> Any:
-    """A DataFrame or a plain matrix, with at least one row and one column."""
-    if isinstance(X, Mapping) and not hasattr(X, "toarray"):  # one sparse format is a dict
-        X = pd.DataFrame(X)
-    elif hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
-        X = pd.DataFrame({name: np.asarray(X[name]) for name in column_keys(X)})
-    elif np.ma.is_masked(X):
-        X = np.where(X.mask, np.nan, X.data if X.dtype.kind == "f" else X.data.astype(object))
-    if isinstance(X, pd.DataFrame) and 0 not in X.shape:
-        return X
-    mixed = isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U"
-    return check_array(X, dtype=object if mixed else None, ensure_all_finite=False)
+def _name_ignored(columns: tuple[Column, ...], rows: np.ndarray, offered: set[int]) -> None:
+    reasons: dict[str, list[str]] = {}
+    for at in sorted(set(range(len(columns))) - offered):
+        if len(np.unique(rows[:, at])) > 1:
+            reason = "other columns say more about the target"
+        elif columns[at].categories == ():
+            reason = "empty, or identifiers; no value recurs enough"
+        else:
+            reason = "always the same"
+        reasons.setdefault(reason, []).append(columns[at].name)
+    for reason, names in reasons.items():
+        warnings.warn(f"ignored {listing(names, 20)}: {reason}", stacklevel=3)
 
 
 def _weights(sample_weight: Any, rows: int) -> NDArray[np.float32]:

@@ -42,6 +42,8 @@ class Result:
     forest: Forest
     score: float
     history: History
+    medians: list[float]  # what each column's missing values count as
+    offered: set[int]  # the columns that the slots could read
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Search:
         if data.task != Task.CLASSES and data.outputs > 8:  # a few random mixes tell enough
             target = target @ np.random.default_rng(0).normal(size=(data.outputs, 8))
         survey = Survey(rows, data.categorical, target, sample.weight, 512)
+        self.medians, self.varying = [c.stand_in for c in survey.columns], set(survey.ranking())
         numbers = [column for column in survey.ranking() if not data.categorical[column]]
         inputs = projection_inputs(rows, numbers if settings.projections != 0 else [])
         wishes = (budget.max_bytes, settings.projections, settings.effort)
@@ -86,7 +89,8 @@ class Search:
     def result(self) -> Result:
         if not np.ptp(self.data.target, 0).any():
             forest = self.data.constant_forest()
-            return Result(forest, judge(forest, self.valid).score, History(metric=self.data.metric))
+            score, history = judge(forest, self.valid).score, History(metric=self.data.metric)
+            return Result(forest, score, history, self.medians, self.varying)
         plan, history = self._choose(), History(metric=self.data.metric)
         committee = Committee(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
         end = JOIN_AT if self.known < len(self.data) else 1
@@ -102,7 +106,9 @@ class Search:
                 committee.train(len(self.data), 1, bar)
                 forest = committee.forest(len(self.data), plan.sweeps, self.budget)
         history.loss = committee.losses()
-        return Result(forest, history.valid_scores[-1], history)
+        offered = {group.column for group in plan.encoder.groups} & self.varying
+        offered |= set(plan.inputs.columns.tolist() if plan.projections else ())
+        return Result(forest, history.valid_scores[-1], history, self.medians, offered)
 
     def _choose(self) -> Plan:
         planner = self.planner

@@ -1,5 +1,6 @@
 """The user's targets as the learner's, and a trained forest back in the user's units."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 from sklearn.utils.validation import check_array, column_or_1d
 
-from treeattn.data.columns import label
 from treeattn.hard_trees import rescaled
 from treeattn.model import Forest, Label, Task
+from treeattn.table.columns import LabelIndex
+from treeattn.table.values import Reading, category_key, label
+from treeattn.text import listing
 
 MOST_CLASSES = 4096
 _LARGEST, _LEAST_DEVIATION = 1e36, 1e-33  # a model's unit is a float32
@@ -29,13 +32,14 @@ class Classes:
 
     @property
     def labels(self) -> tuple[Label, ...]:
-        return tuple(label(value, "y") for value in self.classes)
+        return tuple(label(value) for value in self.classes)
 
     def encode(self, y: Any) -> NDArray[np.int64]:
         """A label that is none of the classes becomes -1."""
         codes, distinct = pd.factorize(_labels(y))
-        places = {value: at for at, value in enumerate(self.classes.tolist())}
-        return np.array([places.get(value, -1) for value in distinct.tolist()], np.int64)[codes]
+        index, reading = LabelIndex(self.labels), Reading()
+        found = (index.find(value, reading) for value in distinct)
+        return np.array([-1 if at is None else at for at in found], np.int64)[codes]
 
     def signal(self, target: np.ndarray) -> np.ndarray:
         """One number for each row, by which categories are ordered."""
@@ -91,6 +95,8 @@ Targets = Classes | Bits | Values
 def as_array(y: Any) -> pd.Series | pd.DataFrame | np.ndarray:
     if isinstance(y, pd.Series | pd.DataFrame):
         return y
+    if hasattr(y, "to_pandas"):  # of Arrow or Polars
+        return y.to_pandas()
     array = np.asarray(y.toarray() if hasattr(y, "toarray") else y)
     mixed = array.dtype.kind == "U" and isinstance(y, list | tuple) and array.tolist() != list(y)
     return np.array(y, object) if mixed else array  # NumPy would turn NaN into the word "nan"
@@ -101,8 +107,13 @@ def classes_or_bits(y: Any) -> Classes | Bits:
         return Bits(np.shape(y)[1])
     labels = _labels(y, warn=True)
     classes = np.unique(labels)
+    first = np.sort(np.unique(list(map(category_key, classes)), return_index=True)[1])
+    if len(first) < len(classes):
+        merged = listing(np.delete(classes, first).tolist())
+        warnings.warn(f"took {merged} for other spellings of labels in y", stacklevel=2)
+        classes = classes[first]
     if len(classes) < 2:
-        raise ValueError(f"y holds one class, {label(classes[0], 'y')!r}, and needs at least two")
+        raise ValueError(f"y holds one class, {label(classes[0])!r}, and needs at least two")
     if len(classes) > MOST_CLASSES:
         raise ValueError(f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}")
     return Classes(classes)
@@ -125,13 +136,16 @@ def _labels(y: Any, warn: bool = False) -> np.ndarray:
     labels = column_or_1d(np.asarray(y), warn=warn)
     _check_gaps(pd.isna(labels))
     kind = infer_dtype(labels)
+    if kind in ("datetime64", "datetime", "date", "timedelta64", "timedelta"):
+        return labels
     if kind not in ("string", "boolean", "integer", "floating", "mixed-integer-float", "empty"):
         raise ValueError(f"Unknown label type: {kind}; y must hold only strings or only numbers")
     if labels.dtype == object and kind != "string":
         labels = np.array(labels.tolist())
     if labels.dtype.kind == "f" and np.isinf(labels).any():
         raise ValueError("y contains infinity")
-    if labels.dtype.kind == "f" and (labels % 1).any():
+    declared = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
+    if labels.dtype.kind == "f" and (labels % 1).any() and not declared:
         raise ValueError("Unknown label type: continuous; TreeAttentionRegressor fits real numbers")
     return labels
 

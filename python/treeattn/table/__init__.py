@@ -1,0 +1,1 @@
+"""What a table means, whichever way it arrives. Arrays and lists need only NumPy."""
