@@ -144,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="a folder")
     arguments = parser.parse_args()
     for name in arguments.parts:
         entries = list(parts[name](arguments.data))

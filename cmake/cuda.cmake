@@ -1,11 +1,21 @@
 # The CUDA kernels, linked into the operator library with a static CUDA runtime, so that the library
 # loads where there is no driver and against a torch built for the CPU.
+# TREEATTN_CUDA is ON or OFF. By default the kernels are built where nvcc is new enough.
 find_program(nvcc nvcc NO_CACHE)
-if(nvcc OR CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
-  set(has_nvcc ON)
+if(CMAKE_CUDA_COMPILER)
+  set(nvcc ${CMAKE_CUDA_COMPILER})
+elseif(DEFINED ENV{CUDACXX})
+  set(nvcc $ENV{CUDACXX})
 endif()
-option(TREEATTN_CUDA "Build the CUDA kernels" ${has_nvcc})
-if(NOT TREEATTN_CUDA)
+if(DEFINED TREEATTN_CUDA AND NOT TREEATTN_CUDA OR NOT DEFINED TREEATTN_CUDA AND NOT nvcc)
+  return()
+endif()
+execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE about ERROR_QUIET)
+if(NOT about MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
+  if(TREEATTN_CUDA)
+    message(FATAL_ERROR "The CUDA kernels need nvcc 12 or newer, which ${nvcc} is not.")
+  endif()
+  message(WARNING "Building without the CUDA kernels: ${nvcc} is not nvcc 12 or newer.")
   return()
 endif()
 
@@ -17,11 +27,6 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-  message(FATAL_ERROR "The CUDA kernels need nvcc 12 or newer, but ${CMAKE_CUDA_COMPILER} is "
-          "${CMAKE_CUDA_COMPILER_VERSION}. CMAKE_ARGS=-DTREEATTN_CUDA=OFF builds without them.")
-endif()
 
 function(add_cuda_objects name)
   add_library(${name} OBJECT ${ARGN})

@@ -289,11 +289,12 @@ def test_standard_input_is_read():
     assert subprocess.check_output(line, input=FRUITS, text=True) == PREDICTIONS
 
 
-def test_eval_leaves_out_a_row_of_totals(on, small_batches):
+def test_eval_and_predict_leave_out_a_row_of_totals(on, small_batches):
     content = FRUITS + "b,1,1,red,cherry\n" * 500 + "Total,2673,512,,apple\n"
     done = on("eval", content, "--json")
     assert (json.loads(done.out)["rows"], "holds totals" in done.err) == (504, True)
     assert json.loads(on("eval", content, "--json --keep-totals").out)["rows"] == 505
+    assert on("predict", content).out.count("\n") == 1 + 504
 
 
 def test_the_order_of_dates_holds_for_the_whole_file(on, small_batches):

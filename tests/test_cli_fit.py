@@ -37,7 +37,7 @@ def test_from_a_table_to_predictions_rules_pictures_and_a_header(cli, frame, too
     assert "random rows" in score
     assert wrote.startswith(f"wrote m.tam: {model.nbytes} bytes")
     assert model.nbytes <= 200
-    assert "100%" in done.err
+    assert done.err.count("%|") <= 2 * done.err.count("100%|") > 0  # a log gets no redrawn bars
     assert "größe" in cli(following.removeprefix("next: treeattn")).out
 
     predicted = cli("predict m.tam t.csv --raw")
@@ -133,7 +133,8 @@ def test_ctrl_c_or_a_full_disk_leaves_the_earlier_model(cli, tmp_path, monkeypat
 
     (tmp_path / "m.tam").write_text("earlier")
     monkeypatch.setattr(os, "fsync", fail)
-    assert cli(f"fit t.csv {QUICK}").status in (1, 130)
+    last = cli(f"fit t.csv {QUICK}").err.splitlines()[-1]
+    assert last.endswith(("error: interrupted", "error: m.tam: no space left"))
     assert (tmp_path / "m.tam").read_text() == "earlier"
     assert sorted(os.listdir()) == ["m.tam", "t.csv"]
 

@@ -41,3 +41,25 @@ def test_asking_for_cuda_says_what_is_missing(monkeypatch, release, built, messa
     assert ops.require_device("cpu") == torch.device("cpu")
     with pytest.raises(ValueError, match=f"cannot run on cuda:1: .*{message}"):
         ops.require_device("cuda:1")
+
+
+@pytest.mark.skipif(not ops.cuda_built() or torch.cuda.is_available(), reason="needs no driver")
+def test_the_kernels_own_runtime_is_asked_too(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert "runtime that treeattn was built with says" in ops.missing_for_cuda()
+
+
+def test_an_old_nvcc_is_passed_over_unless_cuda_is_demanded(tool, tmp_path):
+    (nvcc := tmp_path / "nvcc").write_text(
+        "#!/bin/sh\necho 'Cuda compilation tools, release 11.5'\n"
+    )
+    nvcc.chmod(0o755)
+    for demand, status in (([], 0), (["-DTREEATTN_CUDA=ON"], 1)):
+        script = ["-P", CSRC.parent / "cmake/cuda.cmake"]
+        line = [tool("cmake"), f"-DCMAKE_CUDA_COMPILER={nvcc}", *demand, *script]
+        done = subprocess.run(line, capture_output=True, text=True)
+        assert (done.returncode, "nvcc 12 or newer" in " ".join(done.stderr.split())) == (
+            status,
+            True,
+        )

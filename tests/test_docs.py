@@ -13,8 +13,6 @@ from treeattn.cli import main
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^treeattn (.*)", re.M)
-# These make every file that their commands read. Other pages may name a file of the reader's.
-SELF_CONTAINED = {"boolean.md", "command-line.md", "explanations.md"}
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -36,6 +34,5 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
             words = shlex.split(line, comments=True)
             status = main(list(takewhile(lambda word: word not in ("|", ">", "&&"), words)))
             errors = capsys.readouterr().err
-            excused = page.name not in SELF_CONTAINED and "does not exist" in errors
-            assert status == 0 or excused, f"treeattn {line}\n{errors}"
+            assert status == 0, f"treeattn {line}\n{errors}"
     plt.close("all")

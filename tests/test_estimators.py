@@ -3,6 +3,8 @@
 import pickle
 import random
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,6 +29,7 @@ from treeattn import Model
 from treeattn import TreeAttentionClassifier as Classifier
 from treeattn import TreeAttentionRegressor as Regressor
 from treeattn.model import to_rows
+from treeattn.tabular.committee import Committee
 from treeattn.tabular.holdout import hold_out
 
 X = np.random.default_rng(0).normal(size=(400, 3))
@@ -399,3 +402,66 @@ def test_a_failed_fit_leaves_no_old_model_under_new_names():
         fitted.fit(FRAME, 0 * Y)
     with pytest.raises(NotFittedError):
         fitted.predict(FRAME)
+
+
+def rare_flag(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    table = np.c_[rng.normal(size=(rows, 3)), np.zeros(rows)]
+    table[rng.choice(rows, rows // 1000, replace=False), 3] = 1
+    return table, table[:, 3] == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("max_bytes", [None, 48])
+def test_a_rare_class_that_one_column_gives_away_is_predicted(max_bytes):
+    table, rare = rare_flag(30_000)
+    fitted = quick(max_bytes=max_bytes, effort=1, projections=0).fit(table, rare)
+    assert (fitted.predict(table) == rare).all()
+    assert fitted.predict_proba(table[rare])[:, 1].min() > 0.8
+
+
+def test_a_class_that_is_never_predicted_is_reported():
+    table, rare = rare_flag(3000)
+    with pytest.warns(UserWarning, match="never predicts 'rare'"):
+        quick().fit(table[:, :1], np.where(rare, "rare", "usual"))
+
+
+def test_last_steps_that_spoil_the_model_are_undone(monkeypatch):
+    train = Committee.train
+
+    def spoil(self, rows, until, bar=None):
+        train(self, rows, until, bar)
+        for run in self.runs if rows == len(X) else []:
+            run.layer.leaves.data.neg_()
+            run.layer.grid.origin.neg_()
+
+    monkeypatch.setattr(Committee, "train", spoil)
+    monkeypatch.setattr("treeattn.tabular.committee.polish", lambda *_, **__: None)
+    assert quick(effort=0.3).fit(X, Y).score(X, Y) > 0.95
+
+
+def test_recording_the_history_changes_no_model(monkeypatch):
+    expected = fit_with_projections()
+    monkeypatch.setattr("treeattn.tabular.search.Search._check", lambda *_: 0.0)
+    assert fit_with_projections() == expected
+
+
+def test_too_many_columns_are_refused():
+    with pytest.raises(ValueError, match="1,048,577 columns, and the limit is 1,048,576"):
+        quick().fit(np.zeros((2, 2**20 + 1), np.uint8), [0, 1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_fits_after_its_parent_used_threads():
+    program = """
+import os, signal, numpy as np, torch, treeattn
+torch.set_num_threads(2)
+torch.ones(10**6).exp()
+if os.fork() == 0:
+    signal.alarm(100)
+    X = np.random.default_rng(0).normal(size=(3000, 9))
+    print(treeattn.TreeAttentionClassifier(effort=0.05).fit(X, X[:, 0] > 0).n_features_in_)
+else:
+    os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "9\n"

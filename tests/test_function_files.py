@@ -85,8 +85,9 @@ def test_a_file_as_people_save_it_gives_the_clean_table(read, text):
         (".i 2\n.i 3", "given twice"),
         (".mv 3 1 4 2", r"\.mv is not supported"),
         (".i 1\n.o 1\n.kiss", r"\.kiss is not supported"),
-        (".i 1\n.o 1\n.type r", "type r is not supported"),
+        (".i 1\n.o 1\n.type x", "type x is not supported"),
         (".i 2\n.o 1\n01 1\n0x 1", "line 4: 'x' cannot be an input"),
+        (".i 2\n.o 1\n04 1", "line 3: '4' cannot be an input"),
         (".i 2\n.o 1\n0~ 1", "line 3: '~' cannot be an input"),
         (".i 2\n.o 1\n01 ü", "'ü' cannot be an output"),
         (".i 2\n.o 1\n01 1\n1 1\n110 1", "line 4: the cube does not have 3 symbols"),
@@ -189,3 +190,18 @@ def test_public_files_are_read(shared):
     ones = functions["9sym"].inputs.sum(1)
     assert np.array_equal(functions["9sym"].outputs[:, 0], (ones >= 3) & (ones <= 6))
     assert np.array_equal(functions["xor5"].outputs[:, 0], functions["xor5"].inputs.sum(1) % 2)
+
+
+def test_what_espresso_accepts_is_read(read):
+    plain = read(".i 2\n.o 2\n.ilb a b\n.ob p q\n.type fr\n11 10\n0- 01\n")
+    with pytest.warns(UserWarning, match=r"unknown keyword \.model"):
+        wild = read(".model m\n.i 2\n.o 2\n.ilb a\n b\n.ob\np q\n.type fr\n11 43\n0- 34\n")
+    for part in ("inputs", "outputs", "care", "input_names", "output_names"):
+        np.testing.assert_array_equal(getattr(wild, part), getattr(plain, part))
+
+
+def test_a_pla_of_its_off_set_is_on_elsewhere(read):
+    function = read(".i 2\n.o 1\n.type dr\n00 0\n10 -\n01 1\n")
+    assert function.care.ravel().tolist() == [True, False, True, True]
+    assert function.outputs.ravel().tolist() == [False, False, True, True]
+    assert read(".i 1\n.o 1\n.type r\n1 0\n").outputs.ravel().tolist() == [True, False]

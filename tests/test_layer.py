@@ -384,3 +384,20 @@ def test_gradient_descent_alone_learns_a_random_truth_table():
     layer.reset_parameters(torch.Generator().manual_seed(0))
     fit(layer, x, y, steps=400, progress=False)
     assert np.array_equal(layer.harden().predict(x.numpy()), y.numpy())
+
+
+@pytest.mark.parametrize("label", [-100, -1, 7])
+@pytest.mark.parametrize(("trees", "classes"), [(1, 3), (2, 2), (2, 3)])
+def test_a_bad_label_is_an_error_or_a_nan_loss_on_every_path(trees, classes, label):
+    layer = TreeAttention(4, classes, depth=2, trees=trees, leaves="classes")
+    x, y = torch.eye(4, dtype=torch.bool), torch.tensor([0, 1, label, 0])
+    assert torch.func.vmap(lambda y: layer.loss(x, y))(y[None]).isnan().all()
+    for precision in (torch.float32, torch.float64):
+        with pytest.raises(ValueError, match=f"a label must be from 0 to {classes - 1}.*{label}"):
+            layer.to(precision).loss(x, y)
+
+
+def test_running_out_of_memory_is_torchs_error():
+    layer = TreeAttention(1, 1, depth=20, slots=1, trees=2)
+    with pytest.raises(torch.OutOfMemoryError, match=r"out of memory.*\[33554432, 2, 1048576\]"):
+        layer.attention(torch.zeros(2**25, 1, dtype=torch.bool))

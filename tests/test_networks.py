@@ -226,3 +226,17 @@ def test_the_examples_harden_at_little_cost(name, cost, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     result = runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")["result"]
     assert result.hard >= max(result.soft - cost, result.mlp - 3, 94)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_nothing_after_the_last_layer_touches_its_loss(compiled):
+    tree = TreeAttention(4, 3, depth=2, trees=2, leaves="classes")
+    x, y = torch.eye(4, dtype=torch.bool), torch.arange(4) % 3
+    objective = WithLoss(nn.Sequential(tree, nn.Dropout(0.5, inplace=True)))
+    objective.head(x)
+    objective = torch.compile(objective, fullgraph=True, backend="eager") if compiled else objective
+    for _ in range(8):
+        torch.testing.assert_close(objective(x, y), tree.loss(x, y))
+    assert tree(x).exp().sum(1).tolist() == pytest.approx([1] * 4)
+    with pytest.raises(ValueError, match="needs a loss"):
+        WithLoss(nn.Sequential(tree, nn.ReLU(inplace=True)))(x, y)

@@ -134,7 +134,7 @@ class Call {
     return checked(name, tensor, pattern, shape, dtype_, like_);
   }
 
-  Tensor empty(const Shape& shape) const { return torch::stable::new_empty(like_, shape.sizes); }
+  Tensor empty(const Shape& shape) const { return allocate(like_, shape, like_.scalar_type()); }
 
   template <class Real>
   Problem<Real> problem() const {

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <new>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -32,6 +33,27 @@ void require(bool holds, const Words&... words) {
   std::ostringstream message;
   (message << ... << words);
   throw std::invalid_argument(message.str());
+}
+
+// Python sees a MemoryError with this message.
+struct OutOfMemory : std::bad_alloc {
+  std::string message;
+  const char* what() const noexcept override { return message.c_str(); }
+};
+
+// An empty tensor on the device of `like`. The stable ABI does not say why a call failed, but with
+// sound arguments only memory can be lacking.
+inline Tensor allocate(const Tensor& like, const Shape& shape, ScalarType dtype) {
+  try {
+    return torch::stable::new_empty(like, shape.sizes, dtype);
+  } catch (const std::runtime_error&) {
+    std::ostringstream message;
+    message << (like.is_cuda() ? "CUDA" : "CPU") << " out of memory: treeattn could not allocate "
+            << shape << " of " << dtype << "; use fewer rows at a time, or a smaller layer";
+    OutOfMemory error;
+    error.message = message.str();
+    throw error;
+  }
 }
 
 // Returns the tensor, contiguous. `pattern` names the dimensions of `shape`.

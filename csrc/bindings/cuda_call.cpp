@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "bindings/checks.h"
+
 namespace treeattn::bindings {
 namespace {
 
@@ -29,9 +31,7 @@ namespace {
 CudaCall::CudaCall(const torch::stable::Tensor& like) : guard_(like.get_device_index()) {
   if constexpr (kCudaBuilt) {
     const auto allocate = [this, like](size_t bytes) {
-      const std::vector<int64_t> shape{int64_t(bytes)};
-      workspace_.push_back(
-          torch::stable::new_empty(like, shape, torch::headeronly::ScalarType::Byte));
+      workspace_.push_back(bindings::allocate(like, {{int64_t(bytes)}}, ScalarType::Byte));
       return workspace_.back().data_ptr();
     };
     const int32_t index = like.get_device_index();
@@ -41,7 +41,8 @@ CudaCall::CudaCall(const torch::stable::Tensor& like) : guard_(like.get_device_i
     device_.sanitized = uncached;
   } else {
     throw std::runtime_error(
-        "this build of treeattn has no CUDA kernels; install it again with nvcc on the PATH");
+        "this build of treeattn has no CUDA kernels; install it again with nvcc 12 or newer on the "
+        "PATH");
   }
 }
 

@@ -22,7 +22,7 @@ class NewMemo {
 
  private:
   Tensor allocate(int64_t bytes) const {
-    return torch::stable::new_empty(like_, {bytes}, ScalarType::Byte);
+    return bindings::allocate(like_, {{bytes}}, ScalarType::Byte);
   }
 
   const Tensor& like_;

@@ -12,3 +12,11 @@ const char* treeattn_library_path() {
 }
 
 bool treeattn_cuda_built() { return treeattn::bindings::kCudaBuilt; }
+
+const char* treeattn_cuda_problem() {
+#ifdef TREEATTN_WITH_CUDA
+  return treeattn::cuda::runtime_problem();
+#else
+  return nullptr;
+#endif
+}

@@ -6,4 +6,5 @@
 PYBIND11_MODULE(_C, m) {
   m.def("library_path", &treeattn_library_path);
   m.def("cuda_built", &treeattn_cuda_built);
+  m.def("cuda_problem", &treeattn_cuda_problem);
 }

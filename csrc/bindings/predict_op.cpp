@@ -73,7 +73,7 @@ Tensor predict(Tensor x, Tensor model, int64_t outputs) {
   require(x.dim() == 2 && x.size(1) == layout.n_columns, "x must have the shape [B, ",
           layout.n_columns, "], but has ", Shape::of(x));
   require(outputs == layout.n_outputs, "outputs must be ", layout.n_outputs, ", but is ", outputs);
-  const Tensor scores = torch::stable::new_empty(x, {x.size(0), outputs}, ScalarType::Int);
+  const Tensor scores = allocate(x, {{x.size(0), outputs}}, ScalarType::Int);
   if (x.is_cuda()) {
     score_on_cuda(*engine, torch::stable::contiguous(as_float(x)), scores);
   } else if (x.scalar_type() == ScalarType::Double) {

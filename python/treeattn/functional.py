@@ -166,7 +166,7 @@ def _apply(name: str, *arguments: Any) -> Any:
     # Where it needs no gradient, the compiler inlines a Function and mistakes its arguments.
     if compiling and not _needs_gradient(arguments):
         return function.forward(*arguments)
-    return function.apply(carrier, x.detach() if x is carrier else x, *others)
+    return ops.call(function.apply, carrier, x.detach() if x is carrier else x, *others)
 
 
 def _needs_gradient(arguments: tuple[Any, ...]) -> bool:

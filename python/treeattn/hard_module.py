@@ -61,8 +61,10 @@ class HardModule(nn.Module):
             columns = columns.double() - self.offsets.view(torch.float64)
         predict = ops.native.predict.default
         if columns.dim() == 2:
-            return predict(columns, self.model, self.out_features)
-        scores = predict(columns.unsqueeze(0).flatten(0, -2), self.model, self.out_features)
+            return ops.call(predict, columns, self.model, self.out_features)
+        scores = ops.call(
+            predict, columns.unsqueeze(0).flatten(0, -2), self.model, self.out_features
+        )
         return scores.reshape(*columns.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

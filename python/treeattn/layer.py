@@ -20,6 +20,14 @@ LIMITS = {"depth": 20, "slots": 16, "leaf_bits": 8}
 BALANCE = 0.1
 
 
+class LossRequest:
+    """While a layer holds one, its `forward` leaves its loss here, and gives zeros."""
+
+    def __init__(self, target: Tensor, weight: Tensor | None) -> None:
+        self.target, self.weight = target, weight
+        self.loss: Tensor | None = None
+
+
 class TreeAttention(nn.Module):
     """Complete binary trees whose every choice is a learnable proposition.
 
@@ -38,6 +46,7 @@ class TreeAttention(nn.Module):
         generator: draws the first parameters, in place of the global random state.
     """
 
+    request: LossRequest | None = None  # see `WithLoss`
     progress: Tensor
     origin: Tensor  # [2, out_features], whose rows add, so that float32 can hold 1e9 + 0.5
     unit: Tensor  # [out_features]; a layer of values gives `origin + unit * sum of leaves`
@@ -111,6 +120,11 @@ class TreeAttention(nn.Module):
         self.unit.copy_(deviation.where(deviation > 0, 1))
 
     def forward(self, x: Input) -> Tensor:
+        if (request := self.request) is not None:
+            weight = None if request.weight is None else for_each_target(request.weight, x)
+            request.loss = self.loss(x, request.target, weight)
+            shape = (self.out_features, 2) if self.leaf_kind == "bits" else (self.out_features,)
+            return self.leaves.new_zeros((*functional.leading_shape(x), *shape))
         read, leaves = self._reader(x), self._leaves()
         if self.leaf_kind == "values":
             if self.training and self.noisy:
@@ -228,6 +242,12 @@ class TreeAttention(nn.Module):
         if self.leaf_kind == "values":
             target = (target - self.origin[0] - self.origin[1]) / self.unit
         return target.to(self.leaves.dtype)
+
+
+def for_each_target(weight: Tensor, x: Input) -> Tensor:
+    """A row may be a sequence, whose steps all take its weight."""
+    leading = functional.leading_shape(x)
+    return weight.reshape(*weight.shape, *[1] * (len(leading) - weight.dim())).expand(leading)
 
 
 def _check_sizes(**sizes: int) -> None:

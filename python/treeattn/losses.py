@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid, softplus
 
+from treeattn.functional import is_eager_on_cpu
+
 Number = TypeVar("Number", float, Tensor)
 
 
@@ -36,6 +38,16 @@ def sharpness(kind: str, trees: int, progress: Number) -> Number:
 
 
 def classes(read: Read, leaves: Tensor, target: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    """A label that is no class is an error. Where looking would stall the call, it costs NaN."""
+    good = (target >= 0) & (target < leaves.shape[-1])
+    if is_eager_on_cpu(target) and not good.all():
+        wrong = int(target[~good][0])
+        raise ValueError(f"a label must be from 0 to {leaves.shape[-1] - 1}, but one is {wrong}")
+    costs, share = _classes(read, leaves, target * good, c)
+    return costs.where(good.reshape(costs.shape), torch.nan), share
+
+
+def _classes(read: Read, leaves: Tensor, target: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     if leaves.shape[0] == 1:
         out, share = read(c * leaves.log_softmax(-1), join=True)
         return _pick(out, target) / -c, share
@@ -84,11 +96,4 @@ def imbalance(share: Tensor) -> Tensor:
 
 
 def _pick(out: Tensor, target: Tensor) -> Tensor:
-    try:
-        return out.gather(-1, target.unsqueeze(-1)).squeeze(-1)
-    except RuntimeError as error:
-        wrong = target[(target < 0) | (target >= out.shape[-1])]
-        if len(wrong) == 0:
-            raise
-        message = f"a label must be from 0 to {out.shape[-1] - 1}, but one is {int(wrong[0])}"
-        raise ValueError(message) from error
+    return out.gather(-1, target.unsqueeze(-1)).squeeze(-1)

@@ -38,10 +38,20 @@ def missing_for_cuda() -> str | None:
     if torch.version.cuda is None:
         return "this torch is built for the CPU only"
     if not cuda_built():
-        return "this build has no CUDA kernels; install again with nvcc on the PATH"
+        return "this build has no CUDA kernels; install again with nvcc 12 or newer on the PATH"
     if not torch.cuda.is_available():
         return "torch finds no GPU or no driver"
+    if problem := _C.cuda_problem():  # the kernels have their own runtime, which may be newer
+        return f"the CUDA runtime that treeattn was built with says: {problem}"
     return None
+
+
+def call(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs native code. Torch's own error cannot cross its stable ABI, so it is made here."""
+    try:
+        return operator(*arguments)
+    except MemoryError as error:
+        raise torch.OutOfMemoryError(str(error)) from None
 
 
 def require_device(device: torch.device | str) -> torch.device:
@@ -133,7 +143,9 @@ def _backward(name: str) -> Callable[..., tuple[Tensor | None, ...]]:
         columns = getattr(ctx, "x_columns", x.shape[1]) if ctx.needs_input_grad[0] else 0
         arguments = (*grads, int(columns), x, *others, *ctx.switches)
         recorded = torch.is_grad_enabled()
-        grad_x, *rest = _Gradients.apply(operator, *arguments) if recorded else operator(*arguments)
+        grad_x, *rest = (
+            call(_Gradients.apply, operator, *arguments) if recorded else call(operator, *arguments)
+        )
         unused = [None] * (len(ctx.needs_input_grad) - 1 - len(rest))
         return (grad_x if ctx.needs_input_grad[0] else None, *rest, *unused)
 

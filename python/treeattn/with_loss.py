@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from treeattn.functional import Input, leading_shape
-from treeattn.layer import TreeAttention
+from treeattn.layer import LossRequest, TreeAttention
 from treeattn.networks import evaluating
 
 Loss = Callable[[Any, Tensor], Tensor]
@@ -18,7 +18,8 @@ class WithLoss(nn.Module):
 
     That is `TreeAttention.loss` of the layer that gives the network's output, or else
     `loss(network(x), target)`, which may be one number or have the rows as its first dimension.
-    DistributedDataParallel only sees what goes through `forward`, so wrap this in it.
+    Dropout after that layer has no part in its loss. DistributedDataParallel only sees what goes
+    through `forward`, so wrap this in it.
     """
 
     def __init__(self, network: nn.Module, loss: Loss | None = None) -> None:
@@ -36,13 +37,16 @@ class WithLoss(nn.Module):
         if self.loss is not None:
             return weighted_mean(self.loss(self.network(x), target), weight)
         head = self.head(x)
-        vars(head)["forward"] = lambda x: head.loss(
-            x, target, None if weight is None else for_each_target(weight, x)
-        )
+        head.request = request = LossRequest(target, weight)
         try:
-            return self.network(x)
+            self.network(x)
         finally:
-            del vars(head)["forward"]
+            head.request = None
+        if request.loss is None:
+            raise ValueError(
+                "the network did not run the TreeAttention that gave its output before"
+            )
+        return request.loss
 
 
 def weighted_mean(losses: Tensor, weight: Tensor | None) -> Tensor:
@@ -56,24 +60,20 @@ def weighted_mean(losses: Tensor, weight: Tensor | None) -> Tensor:
     return (losses.reshape(*weight.shape, -1).mean(-1) * weight).mean()
 
 
-def for_each_target(weight: Tensor, x: Input) -> Tensor:
-    """A row may be a sequence, whose steps all take its weight."""
-    leading = leading_shape(x)
-    return weight.reshape(*weight.shape, *[1] * (len(leading) - weight.dim())).expand(leading)
-
-
 def _find_head(network: nn.Module, x: Any) -> str:
     names = {
         part: name for name, part in network.named_modules() if isinstance(part, TreeAttention)
     }
-    calls: list[tuple[TreeAttention, Tensor]] = []
-    with evaluating(network), ExitStack() as hooks:
+    calls: list[tuple[TreeAttention, Tensor, int]] = []  # a change in place raises the version
+    with torch.inference_mode(False), evaluating(network), ExitStack() as hooks:
         for layer in names:
-            hook = layer.register_forward_hook(lambda part, _, out: calls.append((part, out)))
+            hook = layer.register_forward_hook(
+                lambda part, _, out: calls.append((part, out, out._version))
+            )
             hooks.enter_context(hook)
         output = network(x)
-    for layer, out in calls:
-        if out is output and sum(other is layer for other, _ in calls) == 1:
+    for layer, out, version in calls:
+        if out is output and out._version == version and [c[0] for c in calls].count(layer) == 1:
             return names[layer]
     raise ValueError(
         "the network's output does not come straight from a TreeAttention that it runs once, so "

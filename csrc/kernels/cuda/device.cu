@@ -6,6 +6,12 @@
 
 namespace treeattn::cuda {
 
+const char* runtime_problem() {
+  int devices = 0;
+  const cudaError_t status = cudaGetDeviceCount(&devices);
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
 Device open_device(int index, void* stream, std::function<void*(size_t)> allocate) {
   constexpr size_t kChunkBytes = size_t{256} << 20;
   // This library has its own copy of the CUDA runtime, and a new thread has no context yet.

@@ -17,6 +17,9 @@ struct Device {
   bool sanitized = false;  // allocate each array by itself, so that a sanitizer sees its edges
 };
 
+// Why this library's own CUDA runtime cannot reach a device, or null if it can.
+const char* runtime_problem();
+
 // Makes device `index` current, and describes it.
 Device open_device(int index, void* stream, std::function<void*(size_t)> allocate);
 

@@ -121,6 +121,7 @@ def fit(**options: Any) -> None:
 @click.option("--proba", is_flag=True, help="Add each class's probability.")
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column. Repeatable.")
 @click.option("--raw", is_flag=True, help="Put no ' before text that looks like a formula.")
+@_KEEP_TOTALS
 @reads_tables
 def predict(**options: Any) -> None:
     """Writes a prediction for each row, in order.

@@ -1,6 +1,6 @@
 """The rows of a table or a Boolean function, in batches and in the form that a model takes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,7 +27,8 @@ def coded(model: Model) -> Model:
 
 
 class TableFeed:
-    def __init__(self, path: Path, told: Reading, model: Model) -> None:
+    def __init__(self, path: Path, told: Reading, model: Model, keep_totals: bool) -> None:
+        self._keep_totals = keep_totals
         self._schema = schema = model.schema
         self._names = [column.name for column in schema.columns]
         self._file = file = open_table(
@@ -46,23 +47,21 @@ class TableFeed:
         self._others = sorted(set(data) - set(self._places))
 
     def with_columns(self, names: Sequence[str]) -> Batches:
-        return self._read(self._select(find_columns(self._file.names, names, self._owner)))
+        return self._read(find_columns(self._file.names, names, self._owner))
 
-    def with_targets(self, target: str | None, keep_totals: bool) -> Batches:
+    def with_targets(self, target: str | None) -> Batches:
         names = self._schema.outputs if target is None else [target]
         unnamed = not (self._schema.named and self._file.has_header)
         if target is None and unnamed and len(self._others) == len(names):
-            batches = self._select(self._others)
-        else:
-            batches = self._select(find_columns(self._file.names, names, self._owner))
-        return self._read(batches if keep_totals else without_totals(batches))
+            return self._read(self._others)
+        return self._read(find_columns(self._file.names, names, self._owner))
 
-    def _select(self, others: list[int]) -> Iterator[Table]:
-        return (batch.select([*self._places, *others]) for batch in self._file.batches())
+    def _read(self, others: list[int]) -> Batches:
+        def batches() -> Iterator[Table]:
+            return (batch.select([*self._places, *others]) for batch in self._file.batches())
 
-    def _read(self, batches: Iterable[Table]) -> Batches:
         n = len(self._names)
-        for batch in batches:
+        for batch in batches() if self._keep_totals else without_totals(batches):
             rows = self._reader.read(batch.select(range(n)))
             batch = batch.select(range(n, len(batch.columns)))
             yield rows, replace(batch, reading=self._reader.reading)
@@ -84,7 +83,7 @@ class FunctionFeed:
         places = find_columns(self._function.input_names, names, self._owner)
         return self._read(names, self._function.inputs[:, places].view(np.uint8))
 
-    def with_targets(self, target: str | None, keep_totals: bool) -> Batches:
+    def with_targets(self, target: str | None) -> Batches:
         if target is not None:
             raise ValueError("--target is for tables; a Boolean function has its own outputs")
         function = self._function
@@ -99,5 +98,11 @@ class FunctionFeed:
             yield rows, Table(names, list(others[part].T), len(rows))
 
 
-def open_feed(path: Path, reading: Reading, model: Model) -> TableFeed | FunctionFeed:
-    return FunctionFeed(path, model) if is_function_file(path) else TableFeed(path, reading, model)
+def open_feed(
+    path: Path, reading: Reading, model: Model, keep_totals: bool
+) -> TableFeed | FunctionFeed:
+    return (
+        FunctionFeed(path, model)
+        if is_function_file(path)
+        else TableFeed(path, reading, model, keep_totals)
+    )

@@ -27,12 +27,13 @@ def predict(
     proba: bool,
     keep: Sequence[str],
     raw: bool,
+    keep_totals: bool,
     reading: Reading,
 ) -> None:
     _check_destination(output, [model, data])
     loaded = Model.load(model)
     columns = _Columns(loaded, proba, raw)
-    batches = open_feed(data, reading, loaded).with_columns(keep)
+    batches = open_feed(data, reading, loaded, keep_totals).with_columns(keep)
     # The header waits for the first batch, so that a bad file gives no output.
     pending = _csv([[columns.cell(name)] for name in [*keep, *columns.names]])
     with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:

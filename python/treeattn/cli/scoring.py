@@ -31,7 +31,7 @@ def evaluate(
         raise ValueError(
             f"--target names one column, but the model has {len(loaded.schema.outputs)} outputs"
         )
-    batches = open_feed(data, reading, loaded).with_targets(target, keep_totals)
+    batches = open_feed(data, reading, loaded, keep_totals).with_targets(target)
     if loaded.task is Task.CLASSES:
         scores = _classes(loaded, batches)
     else:

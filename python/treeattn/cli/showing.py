@@ -47,7 +47,7 @@ def _row(model: Model, data: Path, number: int, reading: Reading) -> list:
     from treeattn.cli.feed import open_feed
 
     seen = 0
-    for rows, _ in open_feed(data, reading, model).with_columns([]):
+    for rows, _ in open_feed(data, reading, model, keep_totals=True).with_columns([]):
         if number <= seen + len(rows):
             cells = zip(rows[number - seen - 1].tolist(), model.schema.columns, strict=True)
             return [_value(x, column) for x, column in cells]

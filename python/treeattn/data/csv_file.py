@@ -15,7 +15,7 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from treeattn.data import table_file
 from treeattn.data.header import extent, find_header
-from treeattn.table.frames import flags
+from treeattn.table.frames import check_width, flags
 from treeattn.table.values import Reading, clean
 from treeattn.text import count, listing
 
@@ -56,6 +56,7 @@ class CsvFile(table_file.TableFile):
 
         with self._refusing():
             head = list(islice(self._records(strict=False), _HEAD_ROWS))
+        check_width(max(len(row) for _, row in head))
         rows = [[clean(cell) for cell in row] for _, row in head]
         if (found := find_header(path, rows, self.reading, expected)) is None:
             self.has_header, self._skip = False, 0

@@ -15,8 +15,8 @@ SAMPLED_ROWS = 2**15
 def to_function(cubes: Cubes) -> BooleanFunction:
     """The whole table where it can be enumerated and is defined; otherwise samples of it."""
     marks = _marks(cubes)
-    has_off_set = "r" in cubes.type
-    listed = has_off_set and not (cubes.inputs == EITHER).any()
+    partial = cubes.type in ("fr", "fdr")  # rows that no cube covers are unknown
+    listed = partial and not (cubes.inputs == EITHER).any()
     if listed:
         rows, marks = _as_written(cubes, marks)
     elif _can_enumerate(cubes):
@@ -30,16 +30,17 @@ def to_function(cubes: Cubes) -> BooleanFunction:
             stacklevel=2,
         )
     on, off, free = marks.transpose(1, 0, 2)
+    on = on if "f" in cubes.type else ~off
     if len(clashes := np.argwhere(on & off & ~free)):
         row, output = clashes[0]
         bits = "".join(map(str, rows[row].astype(int)))
         raise ValueError(f"{cubes.output_names[output]} is both on and off for the inputs {bits}")
-    care = ~free & (on | off) if has_off_set else ~free
+    care = ~free & (on | off) if partial else ~free
     names, specified = (cubes.input_names, cubes.output_names), not listed and _can_enumerate(cubes)
     function = BooleanFunction(rows, on & care, care, *names, specified)
     return (
         function.take(np.flatnonzero(marks.any(axis=(1, 2))))
-        if has_off_set and not listed
+        if partial and not listed
         else function
     )
 

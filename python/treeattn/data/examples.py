@@ -91,7 +91,7 @@ def _whole(file: TableFile, keep_totals: bool) -> Table:
     batches = list(file.batches())
     if not batches:
         raise ValueError(f"{file.path}: there are no rows below the header")
-    return _stack(batches if keep_totals else list(without_totals(batches)))
+    return _stack(batches if keep_totals else list(without_totals(lambda: batches)))
 
 
 def _stack(tables: list[Table]) -> Table:

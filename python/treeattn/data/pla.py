@@ -12,11 +12,12 @@ MAX_WIDTH = 65_536  # inputs, and outputs
 
 ZERO, ONE, EITHER, NOTHING = range(4)
 _INPUT_SYMBOLS = {"0": ZERO, "1": ONE, "-": EITHER, "2": EITHER}
-_OUTPUT_SYMBOLS = {**_INPUT_SYMBOLS, "~": NOTHING}
+_OUTPUT_SYMBOLS = {**_INPUT_SYMBOLS, "3": ZERO, "4": ONE, "~": NOTHING}
 
-_TYPES = ("f", "fd", "fr", "fdr")
+_TYPES = ("f", "fd", "fr", "fdr", "r", "dr")
 _KEYWORDS = (".i", ".o", ".p", ".ilb", ".ob", ".type")
 _MINIMISER_HINTS = (".phase", ".pair")  # they leave the function as it is
+_MULTIVALUED = (".mv", ".kiss", ".label", ".symbolic", ".symbolic-output")
 
 Header = dict[str, list[str]]
 
@@ -47,7 +48,9 @@ def parse_pla(text: str) -> Cubes:
 def _split(text: str) -> tuple[Header, dict[int, str]]:
     """The keywords with their words, and the cubes' symbols by line number."""
     header: Header = {}
-    body = {}
+    body: dict[int, str] = {}
+    names: list[str] = []  # of an .ilb or .ob that has too few so far, and may wrap
+    wanted = ""
     for number, line in enumerate(text.splitlines(), 1):
         words = line.partition("#")[0].split()
         if not words or words[0] in _MINIMISER_HINTS:
@@ -57,11 +60,21 @@ def _split(text: str) -> tuple[Header, dict[int, str]]:
         if words[0] in _KEYWORDS:
             if header.setdefault(words[0], words[1:]) != words[1:]:
                 raise ValueError(f"line {number}: {words[0]} is given twice")
-        elif words[0].startswith("."):
+            names = header[words[0]]
+            wanted = "".join(header.get({".ilb": ".i", ".ob": ".o"}.get(words[0], ""), []))
+        elif words[0] in _MULTIVALUED:
             raise ValueError(f"line {number}: {words[0]} is not supported, only binary functions")
+        elif words[0].startswith("."):
+            warnings.warn(f"line {number}: skipped the unknown keyword {words[0]}", stacklevel=2)
+        elif wanted.isdecimal() and len(names) < int(wanted) and not body and not _is_cube(words):
+            names += words
         elif header:  # anything earlier is a title
             body[number] = "".join(words).replace("|", "")
     return header, body
+
+
+def _is_cube(words: list[str]) -> bool:
+    return set("".join(words)) <= {*_OUTPUT_SYMBOLS, "|"}
 
 
 def _width(header: Header, keyword: str) -> int:
@@ -85,9 +98,11 @@ def _decode(body: dict[int, str], n_inputs: int, n_outputs: int) -> tuple[NDArra
 
     codes = np.full(128, NOTHING + 1, np.uint8)
     codes[[ord(symbol) for symbol in _OUTPUT_SYMBOLS]] = list(_OUTPUT_SYMBOLS.values())
-    symbols = codes[np.frombuffer(stream.encode("ascii", "replace"), np.uint8)]
-    highest = np.repeat(np.array([EITHER, NOTHING], np.uint8), [n_inputs, n_outputs])
-    if len(stray := np.flatnonzero(symbols > np.resize(highest, len(symbols)))):
+    text = np.frombuffer(stream.encode("ascii", "replace"), np.uint8)
+    symbols = codes[text]
+    is_input = np.resize(np.arange(width) < n_inputs, len(text))
+    foreign = is_input & ~np.isin(text, list(map(ord, _INPUT_SYMBOLS)))
+    if len(stray := np.flatnonzero(foreign | (symbols > NOTHING))):
         side = "an input" if stray[0] % width < n_inputs else "an output"
         raise refuse(stray[0], f"{stream[stray[0]]!r} cannot be {side}")
     # A cube may wrap, but it ends with a line. Otherwise one lost symbol would shift all the rest.

@@ -2,8 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -43,53 +44,42 @@ def counts_rows(cells: Cells) -> bool:
     return bool((np.diff(bulk_numbers(cells, None)[0]) == 1).all())
 
 
-def without_totals(batches: Iterable[Table]) -> Iterator[Table]:
+def without_totals(read: Callable[[], Iterable[Table]]) -> Iterator[Table]:
     """The batches of one file, less a last row that adds up the others."""
-    parts: dict[int, list[np.ndarray]] = {}  # of each column of numbers: sums and largest sizes
-
-    def add(table: Table) -> None:
-        for at, stats in list(parts.items()):
-            if (numbers := _numbers(table, at)) is None:
-                del parts[at]
-            else:
-                stats.append(
-                    np.array([np.nansum(numbers), np.fmax.reduce(abs(numbers), initial=0)])
-                )
-
-    last = None
-    for batch in batches:
-        if last is None:
-            parts = {at: [] for at in range(len(batch.columns))}
-        else:
-            add(last)
+    last, batches = None, 0
+    for batches, batch in enumerate(read()):  # noqa: B007
+        if last is not None:
             yield last
         last = batch
     if last is None:
         return
-    add(above := last[:-1])
-    if _is_totals(last[-1:], {at: np.array(stats) for at, stats in parts.items()}):
-        assert last.locate is not None
-        place = last.locate(len(above))
-        warnings.warn(f"{place} holds totals and is left out; --keep-totals keeps it", stacklevel=2)
-        last = above
+    row, above = last[-1:], last[:-1]
+    named = any(_TOTAL.search(str(value)) for cells in row.columns for value in distinct(cells)[0])
+    values = np.array([_numbers(row, cells)[0] for cells in row.columns])
+    # One sum is enough beside a word such as Total. Without one, half the numbers must be sums.
+    if named or (abs(values) > _DOUBLING * _sums(above)[1]).any():  # worth reading the file again
+        parts = np.array([_sums(table) for table in chain(islice(read(), batches), [above])])
+        total, largest = parts[:, 0].sum(0), parts[:, 1].max(0)
+        sums = abs(values - total) < _ROUNDING * abs(total)
+        outlying = (sums & (abs(total) > _DOUBLING * largest)).any()
+        if sums.any() if named else outlying and 2 * sums.sum() >= np.isfinite(values).sum():
+            place = row.locate(0) if row.locate else "the last row"
+            warnings.warn(
+                f"{place} holds totals and is left out; --keep-totals keeps it", stacklevel=2
+            )
+            last = above
     yield last
 
 
-def _numbers(table: Table, at: int) -> np.ndarray | None:
+def _numbers(table: Table, cells: Cells) -> np.ndarray:
+    """NaN where a column holds anything but finite numbers."""
     with suppress(CellError, TypeError):
-        return NumberReader(Column(""), any_unit=True).read(table, table.columns[at])
-    return None
+        numbers = NumberReader(Column(""), any_unit=True).read(table, cells)
+        return np.where(np.isfinite(numbers), numbers, np.nan)
+    return np.full(len(table), np.nan)
 
 
-def _is_totals(row: Table, above: dict[int, np.ndarray]) -> bool:
-    """One sum is enough beside a word such as Total. Without one, half the numbers must be sums."""
-    sums, filled = [], 0
-    for at, stats in above.items():
-        if (last := _numbers(row, at)) is not None and np.isfinite(last[0]):
-            total, largest, filled = stats[:, 0].sum(), stats[:, 1].max(), filled + 1
-            if abs(last[0] - total) < _ROUNDING * abs(total):
-                sums.append(abs(total) / largest)
-    if not sums:
-        return False
-    texts = (str(value) for cells in row.columns for value in distinct(cells)[0])
-    return any(map(_TOTAL.search, texts)) or (2 * len(sums) >= filled and max(sums) > _DOUBLING)
+def _sums(table: Table) -> np.ndarray:
+    """Each column's sum, and its largest size."""
+    columns = (np.nan_to_num(_numbers(table, cells)) for cells in table.columns)
+    return np.array([(cells.sum(), abs(cells).max(initial=0)) for cells in columns]).T

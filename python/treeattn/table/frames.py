@@ -12,6 +12,7 @@ from treeattn.text import listing
 
 Cells = Any  # one column
 
+MAX_COLUMNS = 2**20  # of a model's format
 NUMERIC = "fiub"  # NumPy's kinds
 _NUMBER_TYPES = frozenset([float, int, bool, type(None), np.float64, np.float32, np.int64])
 _FEW_ROWS = 128  # for which Python finds the distinct values sooner than pandas
@@ -66,12 +67,20 @@ def as_table(X: Any) -> Table:
                 f"X must be a dense table of rows and columns, but its shape is "
                 f"{list(matrix.shape)}; write one row as [row]"
             )
+        check_width(matrix.shape[1])
         return Table(None, list(matrix.T), len(matrix))
+    first: Any = X[0] if isinstance(X, list | tuple | np.ndarray) and len(X) else X
+    check_width(len(getattr(first, "columns", first)))
     keys, columns = _keys_and_columns(X)
     lengths = set(map(len, columns)) or {len(X)}
     if len(lengths) > 1:
         raise ValueError(f"the columns differ in length: {min(lengths)} and {max(lengths)} rows")
     return Table(column_names(keys), columns, lengths.pop())
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"the table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
 
 
 def column_names(keys: list[Any]) -> list[str] | None:

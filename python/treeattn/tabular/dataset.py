@@ -10,6 +10,8 @@ from treeattn.model import Forest, Model, Task
 
 Places = NDArray[np.intp]
 
+_RARE_SHARE = 1 / 64  # four rows of a batch
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -26,7 +28,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, part: slice) -> "Dataset":
+    def __getitem__(self, part: slice | np.ndarray) -> "Dataset":
         return replace(self, places=self.places[part])
 
     @property
@@ -63,6 +65,21 @@ class Dataset:
         if self.task == Task.BITS:
             return np.log((total + 0.5) / (count - total + 0.5).clip(min=0.5))
         return total / count
+
+    def copies(self) -> NDArray[np.intp]:
+        """How often to take each row, so that a batch has some of each class or label."""
+        target = self.target
+        if self.task == Task.VALUES:
+            return np.ones(len(self), np.intp)
+        if self.task == Task.CLASSES:
+            alike = np.bincount(target + 1)[target + 1]
+        else:
+            ones = (target > 0.5).sum(0)
+            alike = np.where(target > 0.5, ones, len(self) - ones).min(1)
+        share = min(
+            _RARE_SHARE, 0.25 / self.outputs
+        )  # so all copies add at most a quarter of the rows
+        return np.maximum(share * len(self) // alike, 1).astype(np.intp)
 
     def constant_forest(self) -> Forest:
         """The smallest model of all, which gives the prior."""

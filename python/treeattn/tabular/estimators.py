@@ -126,6 +126,7 @@ class _Estimator(BaseEstimator):
             for column, median in zip(columns, result.medians, strict=True)
         )
         self.model_ = Model(coding.restore(result.forest), replace(schema, columns=columns))
+        _name_unpredicted(self.model_, data)
         if named:
             _name_ignored(columns, rows, result.offered)
         self.validation_score_, self.validation_ = result.score, split.phrase
@@ -268,6 +269,22 @@ class TreeAttentionRegressor(RegressorMixin, _Estimator):
 
 def _whole(value: Any, least: float, most: float) -> bool:
     return isinstance(value, Integral) and type(value) is not bool and least <= int(value) <= most
+
+
+def _name_unpredicted(model: Model, data: Dataset) -> None:
+    if data.task == Task.VALUES:
+        return
+    bare, names = Model(model.forest), model.schema.labels or model.schema.outputs
+    given, predicted = np.zeros((2, len(names)), bool)
+    for block in data.blocks():
+        for seen, labels in ((given, block.target), (predicted, bare.predict(block.rows))):
+            seen[labels if data.task == Task.CLASSES else labels.any(0)] = True
+    if missed := [names[at] for at in np.flatnonzero(given & ~predicted)]:
+        warnings.warn(
+            f"the model never predicts {listing(missed)} on the training rows; to predict a rare "
+            "class at the cost of false alarms, give its rows more weight",
+            stacklevel=3,
+        )
 
 
 def _name_ignored(columns: tuple[Column, ...], rows: np.ndarray, offered: set[int]) -> None:

@@ -31,7 +31,7 @@ def hold_out(
     held = np.floor((ranks + 1) * share) > np.floor(ranks * share)  # never a class's first rows
     if len(places) < LEAST_TABLE or not held.any():
         return Holdout(places, places[:0], "the training rows, which are too few to hold any out")
-    phrase = f"{held.sum():,} random rows, held out until the end of training"
+    phrase = f"{held.sum():,} random rows, which then joined the last steps of training"
     return Holdout(places[~held], places[held], phrase)
 
 
@@ -53,7 +53,7 @@ def _whole_groups(
     held = np.isin(codes, chosen)
     phrase = (
         f"{len(chosen):,} of {len(distinct):,} whole groups ({held.sum():,} rows), "
-        "held out until the end of training"
+        "which then joined the last steps of training"
     )
     return Holdout(places[~held], places[held], phrase)
 

@@ -64,13 +64,14 @@ class Planner:
         alone = alone or bool(self.projections)  # each member would learn as many of its own
         members = 1 if alone else int(max(min(steps / enough, room, _MOST_MEMBERS), 1))
         steps = np.clip(steps / members, least, enough * (2.5 if growth > 1 else 1))
-        return self._scheduled(replace(plan, members=members, noise=pilot.noise), steps)
+        plan = replace(plan, members=members, noise=pilot.noise, oversample=pilot.oversample)
+        return self._scheduled(plan, steps)
 
-    def pilot(self, projected: bool, nodes: int, noise: float) -> Plan:
+    def pilot(self, projected: bool, nodes: int, noise: float, oversample: bool = False) -> Plan:
         """A short run of a small forest."""
         plan = self._within_budget(projected, min(nodes, max(len(self.data) // 4, _LEAST_NODES)))
         steps = np.clip(7 * math.sqrt(len(self.data)), 100, 700) * min(self.effort, 1)
-        return replace(self._scheduled(plan, steps), noise=noise, sweeps=1)
+        return self._scheduled(replace(plan, noise=noise, oversample=oversample, sweeps=1), steps)
 
     def _shape(self, projected: bool, nodes: int, thrifty: bool = False) -> Plan:
         """`thrifty` says that the budget binds, so that more trees are worth coarser leaves."""
@@ -130,6 +131,10 @@ class Planner:
         # Real values are a sum of many small leaves, where logits are not.
         size = 0.3 / math.sqrt(plan.trees) if self.data.task == Task.VALUES else 1
         decay = 0.15 if self.data.task == Task.VALUES else 0.3 if self.data.outputs > 1 else 0.6
+        if plan.oversample:
+            # Adam keeps a leaf within 1 / decay of the prior, and rounding clips a lone outlier to
+            # about a sixth of that. The trees must still lift the rarest class to a logit of 3.
+            decay = min(decay, plan.trees / (6 * (np.abs(self.data.prior()).max() + 3)))
         rates = Rates(choice_decay=0.02, leaves=0.03 * size, leaf_decay=decay / size, others=0.03)
         affordable = min(self.work / 6 / polish_work(plan, self.data), 2**25 / self.data.outputs)
         polish_rows = max(int(affordable), 10_000)

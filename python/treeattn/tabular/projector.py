@@ -79,9 +79,11 @@ class Projector(nn.Module):
     @torch.no_grad()
     def move_to(self, progress: float) -> None:
         if progress >= ROUND_FROM and not self.rounding:
-            self.unit.copy_(best_step(self.weights(), self.bits).log2().round().exp2()[:, None])
-            self.unit.clamp_(2**-20, 1)
+            self.unit.copy_(self._best_unit())
             self.rounding = True
+
+    def _best_unit(self) -> Tensor:
+        return best_step(self.weights(), self.bits).log2().round().exp2()[:, None].clamp(2**-20, 1)
 
     def weights(self) -> Tensor:
         weights = self.directions @ self.basis
@@ -96,10 +98,11 @@ class Projector(nn.Module):
         return nn.functional.linear(x - self.mean, self.weights()) + (self.cuts + 1) / 2
 
     def harden(self) -> Projection:
-        """If the weights are not yet rounded in training, they are from now on."""
-        self.move_to(1)
-        unit = to_numpy(self.unit)[:, 0]
-        weights = (to_numpy(self.weights()) / unit[:, None]).round()
+        unit, half = (
+            to_numpy(self.unit if self.rounding else self._best_unit())[:, 0],
+            2 ** (self.bits - 1),
+        )
+        weights = (to_numpy(self.weights()) / unit[:, None]).round().clip(-half, half - 1)
         bias = (self.cuts + 1) / 2 / unit - weights @ to_numpy(self.mean)
         return replace(
             self.inputs,

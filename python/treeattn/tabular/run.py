@@ -33,7 +33,11 @@ class Encoded:
         self.highest = tensor(np.array([len(group.values) for group in groups], np.float32))
         self.deviations = plan.noise * (self.highest + 1) * tensor(np.array(ordered, bool))
         self.target = tensor(data.target)
-        self.weight = None if (data.weight == 1).all() else tensor(data.weight)
+        # Rows of a rare class come more often, and weigh that much less.
+        copies = data.copies() if plan.oversample else np.ones(len(data), np.intp)
+        weight = (data.weight / copies * copies.mean()).astype(np.float32)
+        self.pool = tensor(np.arange(len(data)).repeat(copies))
+        self.weight = None if (weight == 1).all() else tensor(weight)
 
 
 class Run:
@@ -49,12 +53,14 @@ class Run:
             self.projector = Projector(plan.inputs, rows.levels[:20_000], *sizes, self.generator)
         parts = nn.ModuleList(filter(None, [self.layer, self.projector]))
         self.recipe = _Recipe(parts.to(rows.device), plan.rates)
+        self.recipe.prior = torch.from_numpy(rows.data.prior() / plan.trees).to(self.layer.leaves)
 
     def train(self, rows: int, until: float, bar: tqdm | None = None) -> None:
         """Goes on to the progress `until`, on the first `rows` rows."""
         history, steps = self.history, self.plan.steps
         start, stop = len(history.loss), round(until * steps)
-        batches = shuffled(rows, self.plan.batch, self.generator, self.rows.device)
+        pool = self.rows.pool[self.rows.pool < rows]
+        batches = map(pool.take, shuffled(len(pool), self.plan.batch, self.generator, pool.device))
         train(self._loss, batches, self.recipe, steps, history, start=start, stop=stop, bar=bar)
 
     def _loss(self, batch: Tensor) -> Tensor:
@@ -95,6 +101,8 @@ class Run:
 
 
 class _Recipe(Recipe):
+    prior: Tensor  # each tree's share of it
+
     def move_to(self, progress: float) -> None:
         super().move_to(progress)
         leaves = self.optimizer.param_groups[1]
@@ -102,5 +110,6 @@ class _Recipe(Recipe):
             if isinstance(part, Projector):
                 part.move_to(progress)
         for values in map(Tensor.detach, leaves["params"]):
-            # Leaves decay towards their tree's mean, or a rare class would lose its low prior.
-            values.add_(values.mean(1, keepdim=True), alpha=leaves["lr"] * leaves["weight_decay"])
+            # Leaves decay towards the prior. Their tree's mean would not do: Adam moves the
+            # leaves without a rare class down at full speed, and they would drag the rest along.
+            values.add_(self.prior, alpha=leaves["lr"] * leaves["weight_decay"])

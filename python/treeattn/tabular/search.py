@@ -20,8 +20,10 @@ from treeattn.training.loop import progress_bar
 from treeattn.training.seeds import derive
 
 _PILOT_NODES = 336
-_SOLVED = 1e-3  # an error that leaves nothing to gain
+_SOLVED = 1e-3  # a share of the prior's error that leaves nothing to gain
 _NOISES, _FEW_ROWS = (0, 0.08, 0.2), 8000
+_CLEARLY = 1.1  # an error this many times another is clearly worse
+_MIN_COPIES = 4  # a class is rare where a batch has less than one row of it
 _LEAST_GAP = 0.05  # as a share of the error; below it, nothing is memorised for noise to prevent
 _GROWTH = ((0.15, math.inf), (0.04, 2), (-0.06, 1), (-math.inf, 1 / 3))  # by a pilot's gain
 _CHECKS = (0.2, 0.4, 0.6, 0.8)  # the progress at which the history gets the hard model's score
@@ -49,6 +51,7 @@ class Result:
 @dataclass(frozen=True)
 class _Trial:
     plan: Plan
+    forest: Forest
     error: float
     gap: float  # by which the error is lower on the training rows
     node_bytes: float  # after pruning, for each node of the plan
@@ -75,6 +78,7 @@ class Search:
                 f"max_bytes is {budget.max_bytes}, but the smallest model of this table takes "
                 f"{budget.size(smallest)} bytes"
             )
+        self.solved = _SOLVED * max(judge(smallest, data).error, 1e-12)
         sample = data[:known][: max(2000, min(3_000_000 // data.columns, 60_000))]
         rows, target = sample.rows, sample.target
         if data.task != Task.CLASSES and data.outputs > 8:  # a few random mixes tell enough
@@ -95,20 +99,34 @@ class Search:
         committee = Committee(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
         end = JOIN_AT if self.known < len(self.data) else 1
         with self._bar(plan.members * plan.steps, "fitting") as bar:
-            for progress in [*(p for p in _CHECKS if p < end), end]:
+            for progress in (p for p in _CHECKS if p < end):
                 committee.train(self.known, progress, bar)
-                if progress < end:
-                    forest = committee.forest(self.known, sweeps=0)
-                else:
-                    forest = committee.forest(self.known, plan.sweeps, self.budget)
-                history.validated(round(progress * plan.steps), judge(forest, self.valid).score)
+                history.validated(round(progress * plan.steps), self._check(committee))
+            committee.train(self.known, end, bar)
+            forest = committee.forest(self.known, plan.sweeps, self.budget)
+            history.validated(round(end * plan.steps), judge(forest, self.valid).score)
             if end < 1:
                 committee.train(len(self.data), 1, bar)
-                forest = committee.forest(len(self.data), plan.sweeps, self.budget)
+                final = committee.forest(len(self.data), plan.sweeps, self.budget)
+                forest = forest if self._clearly_worse(final, forest) else final
         history.loss = committee.losses()
         offered = {group.column for group in plan.encoder.groups} & self.varying
         offered |= set(plan.inputs.columns.tolist() if plan.projections else ())
         return Result(forest, history.valid_scores[-1], history, self.medians, offered)
+
+    def _check(self, committee: Committee) -> float:
+        return judge(committee.forest(self.known, sweeps=0), self.valid).score
+
+    def _clearly_worse(self, final: Forest, validated: Forest) -> bool:
+        """The final forest has trained on the validation rows too, so it should do better on them.
+
+        A rare class counts for little among all rows, so its own are compared as well.
+        """
+        rare = self.data.copies() >= _MIN_COPIES
+        for rows in (self.valid, *([self.data[rare]] if rare.any() else [])):
+            if judge(final, rows).error > _CLEARLY * judge(validated, rows).error + self.solved:
+                return True
+        return False
 
     def _choose(self) -> Plan:
         planner = self.planner
@@ -119,20 +137,34 @@ class Search:
         handicap = 1 + 0.03 * self.data.categorical.mean()
         trials = map(self._pilot, plans)
         best = min(trials, key=lambda t: t.error * (handicap if t.plan.projections else 1))
-        best = self._best_noise(best)
+        best = self._best_noise(self._best_sampling(best))
         plan = best.plan
         if plan.nodes < _PILOT_NODES / 2:
-            return planner.final(plan, 1, best.node_bytes, alone=best.error < _SOLVED)
-        small = self._pilot(planner.pilot(plan.projections > 0, plan.nodes // 3, plan.noise))
-        if small.error < _SOLVED:
+            return planner.final(plan, 1, best.node_bytes, alone=best.error < self.solved)
+        third = planner.pilot(plan.projections > 0, plan.nodes // 3, plan.noise, plan.oversample)
+        small = self._pilot(third)
+        if small.error < self.solved:
             return planner.final(small.plan, 1, small.node_bytes, alone=True)
+        if best.error < self.solved:
+            return planner.final(plan, 1, best.node_bytes, alone=True)
         # What a threefold size has gained tells what more will, less what may be chance.
         gain = 1 - best.error / small.error - len(self.valid) ** -0.5
         growth = next(growth for least, growth in _GROWTH if gain > least)
         return planner.final(plan, growth, best.node_bytes)
 
+    def _best_sampling(self, first: _Trial) -> _Trial:
+        """Oversampling learns a rare class that columns give away, but memorises a noisy one."""
+        plan, rare = first.plan, self.valid.copies() >= _MIN_COPIES
+        if first.error < self.solved or not rare.any():
+            return first
+        trial = self._pilot(
+            self.planner.pilot(plan.projections > 0, _PILOT_NODES, plan.noise, True)
+        )
+        before, after = (judge(each.forest, self.valid[rare]).error for each in (first, trial))
+        return trial if after < before / 2 and trial.error < _CLEARLY * first.error else first
+
     def _best_noise(self, first: _Trial) -> _Trial:
-        if first.error < _SOLVED or self.data.categorical.all():
+        if first.error < self.solved or self.data.categorical.all():
             return first
         best, at = first, _NOISES.index(first.plan.noise)
         for noise in _NOISES[at + 1 :]:
@@ -156,10 +188,10 @@ class Search:
             committee.train(len(data), 1, bar)
             forest = committee.forest(len(data), plan.sweeps, self.budget)
             verdict = judge(forest, self.valid)
-            bar.set_postfix_str(f"{data.metric} {verdict.score:.4f}")
+            bar.set_postfix_str(f"{data.metric} {verdict.score:.4f}", refresh=False)
         gap = verdict.error - judge(forest, data[:20_000]).error
         node_bytes = self.budget.size(forest) / plan.nodes
-        return _Trial(plan, max(verdict.error, _SOLVED / 2), gap, node_bytes)
+        return _Trial(plan, forest, max(verdict.error, self.solved / 2), gap, node_bytes)
 
     def _bar(self, steps: int, label: str) -> tqdm:
         return progress_bar(steps, self.settings.verbose, label)

@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from treeattn.layer import TreeAttention
+from treeattn.layer import TreeAttention, for_each_target
 from treeattn.networks import hard_inputs
 from treeattn.softening import adopt
 from treeattn.training.feeds import Feed
 from treeattn.training.polish import Evidence, polish
-from treeattn.with_loss import for_each_target
 
 SWEEPS = 2
 MOST_ROWS = 2**16

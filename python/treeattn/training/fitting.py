@@ -20,7 +20,7 @@ from treeattn.training import checkpoint as checkpoints
 from treeattn.training.feeds import Batch, Feed, feed
 from treeattn.training.finishing import can_polish, polish_head
 from treeattn.training.history import History
-from treeattn.training.loop import progress_bar, train
+from treeattn.training.loop import avoid_lost_threads, progress_bar, train
 from treeattn.training.recipe import Recipe
 from treeattn.training.seeds import derive, private_random_state, reseed
 from treeattn.training.team import Team, launched_together, own_device
@@ -72,6 +72,7 @@ def fit(
         progress: whether to show a bar on standard error.
     """
     _check_counts(steps=steps, batch_size=batch_size, every=every, seed=seed)
+    avoid_lost_threads()
     device, dtype = _placement(module, device)
     team = Team(launched_together() if distributed is None else distributed, device)
     with private_random_state(device), torch.enable_grad():

@@ -1,8 +1,10 @@
 """The one training loop, which `fit`, the estimators and the Boolean learner share."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -15,6 +17,7 @@ from treeattn.training.recipe import Recipe
 Batch = TypeVar("Batch")
 
 READ_EVERY = 64  # steps; reading the losses waits for the device
+_FORKED_WITHOUT_EXEC = 0x40  # a flag of a Linux process
 
 
 def train(
@@ -68,6 +71,7 @@ def train(
 @contextmanager
 def plain_modes(device_type: str) -> Iterator[None]:
     """Gradients and no autocast, whatever the caller has set: for a learner of its own modules."""
+    avoid_lost_threads()
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -76,9 +80,19 @@ def plain_modes(device_type: str) -> Iterator[None]:
         yield
 
 
+def avoid_lost_threads() -> None:
+    """A forked child lacks its parent's OpenMP threads and would wait for them, so it uses none."""
+    with suppress(OSError):  # only Linux has this file
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        if flags & _FORKED_WITHOUT_EXEC:
+            torch.set_num_threads(1)
+
+
 def progress_bar(steps: int, shown: bool = True, label: str = "fitting", done: int = 0) -> tqdm:
     """A bar on standard error. Close it, or use it in a `with`."""
-    return tqdm(total=steps, initial=done, desc=label, unit="step", disable=not shown)
+    seconds = 0.1 if sys.stderr and sys.stderr.isatty() else 60  # a log keeps every redrawn bar
+    pace = {"mininterval": seconds, "maxinterval": 10 * seconds}
+    return tqdm(total=steps, initial=done, desc=label, unit="step", disable=not shown, **pace)
 
 
 def shuffled(
