@@ -16,6 +16,8 @@ from treeattn.training.history import History
 from treeattn.training.loop import shuffled, train
 from treeattn.training.recipe import Rates, Recipe
 
+_FADE = (0.4, 0.7)  # the progress over which oversampled rows lose their extra weight
+
 
 class Encoded:
     """A dataset's rows as a plan reads them, on the device."""
@@ -33,11 +35,10 @@ class Encoded:
         self.highest = tensor(np.array([len(group.values) for group in groups], np.float32))
         self.deviations = plan.noise * (self.highest + 1) * tensor(np.array(ordered, bool))
         self.target = tensor(data.target)
-        # Rows of a rare class come more often, and weigh that much less.
         copies = data.copies() if plan.oversample else np.ones(len(data), np.intp)
-        weight = (data.weight / copies * copies.mean()).astype(np.float32)
+        self.copies = tensor(copies.astype(np.float32))
         self.pool = tensor(np.arange(len(data)).repeat(copies))
-        self.weight = None if (weight == 1).all() else tensor(weight)
+        self.weight = None if (data.weight == 1).all() else tensor(data.weight)
 
 
 class Run:
@@ -74,6 +75,10 @@ class Run:
             codes = torch.cat([self._noisy(position.detach(), deviation, self.plan.cuts), codes], 1)
         x = Codes(codes, rows.ranges, position)
         weight = None if rows.weight is None else rows.weight[batch]
+        if self.plan.oversample:
+            # A rare class counts in full while the slots choose, and by the end as it really does.
+            fading = ((self.layer.progress - _FADE[0]) / (_FADE[1] - _FADE[0])).clamp(0, 1)
+            weight = rows.copies[batch] ** -fading * (1 if weight is None else weight)
         return self.layer.loss(x, rows.target[batch], weight)
 
     def _noisy(self, position: Tensor, deviation: Tensor | float, highest: Tensor | int) -> Tensor:
