@@ -157,6 +157,7 @@ def test_spellings_of_a_category_or_a_label_are_one_value(folder):
         ("--date-order dmy", {"date_format": "%d/%m/%Y"}),
         ("--date-order mdy", {"date_format": "%m/%d/%Y"}),
         ("--encoding cp1252 --delimiter :", {"encoding": "cp1252", "sep": ":"}),
+        ("--encoding utf-16", {"encoding": "utf-16"}),
         ("--no-header", {"header": False}),
     ],
 )
@@ -257,3 +258,29 @@ def test_an_offset_reaches_rules_tensors_and_the_header(folder, tool, tmp_path):
 def test_the_rules_give_the_median_for_a_missing_number(folder):
     age = np.repeat([5, 20, 50, 70, 90], 20)
     assert "missing age counts as 50\n" in fit(pd.DataFrame({"age": age}), age > 10).rules()
+
+
+def test_three_decimals_are_not_taken_for_thousands_silently(folder, cli):
+    frame, places = cycled(pd.Series([1.125, 2.375, 900.625]))
+    frame.assign(y=places).to_csv("own.csv", index=False, sep=";", decimal=",")
+    cli("fit own.csv -o m.tam -q --effort 0.3 --decimal ,")
+    assert serve(saved(frame, "t.csv")) == list(map(str, places))
+    with pytest.warns(UserWarning, match="group thousands"):
+        serve([{"x": "1.125", "z": 0}])
+
+
+def test_a_header_is_not_predicted_by_a_model_that_had_none(folder, cli):
+    frame, places = cycled(COLUMNS["float64"])
+    frame.assign(y=places).to_csv("own.csv", index=False, header=False)
+    cli("fit own.csv -o m.tam -q --effort 0.3 --no-header")
+    for names in ([0, 1], ["a", "b"]):
+        assert (
+            "--header"
+            in cli(f"predict m.tam {saved(frame.set_axis(names, axis=1), 't.csv')}").error
+        )
+        assert serve("t.csv", "--header") == list(map(str, places))
+
+
+def test_a_year_of_two_digits_is_in_trainings_century(folder):
+    model = fit(*cycled(pd.Series(pd.to_datetime(["1955-09-14", "1975-09-14", "2001-09-14"]))))
+    assert model.predict([[f"9/14/{year}", 0] for year in ("55", "75", "01")]).tolist() == [0, 1, 2]

@@ -442,7 +442,7 @@ def test_last_steps_that_spoil_the_model_are_undone(monkeypatch):
 
 def test_recording_the_history_changes_no_model(monkeypatch):
     expected = fit_with_projections()
-    monkeypatch.setattr("treeattn.tabular.search.Search._check", lambda *_: 0.0)
+    monkeypatch.setattr("treeattn.tabular.search._CHECKS", ())
     assert fit_with_projections() == expected
 
 

@@ -2,11 +2,14 @@ import csv
 import gzip
 import io
 import math
+import uuid
 import warnings
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -461,3 +464,35 @@ def test_a_public_table_is_read_as_pandas_reads_it(shared):
     examples, _ = typed(read_examples([open_table(path, Reading())], [], Roles())[0])
     expected = pd.read_csv(path).astype(object)
     assert columns(examples) == expected.where(expected.notna(), None).to_dict("list")
+
+
+def test_totals_above_a_footer_are_left_out_and_a_brand_named_total_is_not(read):
+    with pytest.warns(UserWarning, match="row 13 holds totals and is left out, with what follows"):
+        assert len(read(SALES.to_csv(index=False) + "Total,21,85.5\nSource: us,,\n").y) == 12
+    assert len(read("brand,pumps,shop\nShell,4,1\nBP,8,0\nTotal,6,1\n").y) == 3
+
+
+@pytest.mark.parametrize("cell", ["['Action', 'Drama', 'War']", 'Smith, "Al", Jr'])
+@pytest.mark.parametrize("delimiter", "\t;")
+def test_commas_and_quotes_in_a_cell_do_not_hide_the_delimiter(read, cell, delimiter):
+    rows = [["g", "y"], [cell, "a"], *[["b", "c"]] * 12]
+    assert read(written(rows, delimiter=delimiter)).X["g"][0] == cell
+
+
+def test_a_column_of_lists_can_be_ignored_and_uuids_are_categories(read):
+    ids = pa.array([uuid.UUID(int=n).bytes for n in (1, 2, 1)], pa.binary(16))
+    table = pa.table({"tags": [["a"]] * 3, "id": ids.cast(pa.uuid()), "y": [0, 1, 0]})
+    pq.write_table(table, content := io.BytesIO())
+    examples = read(content.getvalue(), name="t.parquet", ignore=("tags",))
+    assert examples.X["id"][1] == str(uuid.UUID(int=2))
+
+
+@pytest.mark.filterwarnings("ignore:took")
+@pytest.mark.parametrize("cells", [["2010-11", "2011-12", "2012-13"], ["Jan 05", "Feb 20"]])
+def test_seasons_and_days_without_a_year_are_categories(read, cells):
+    assert read(written([["x", "y"], *((cell, 0.5) for cell in cells)])).X["x"].tolist() == cells
+
+
+def test_a_stated_order_of_dates_is_not_overruled(read):
+    with pytest.raises(ValueError, match=r"row 2.*not in the order dmy"):
+        read("day,y\n04/03/1961,a\n03/14/1961,b\n", reading=Reading(date_order="dmy"))

@@ -34,16 +34,20 @@ class TableFeed:
         self._file = file = open_table(
             path, told, self._names if schema.named else (), schema.reading
         )
-        self._reader, self._owner = RowReader(schema, told), str(path)
+        self._reader, self._owner = (
+            RowReader(replace(schema, reading=file.reading), told),
+            str(path),
+        )
+        self._named = schema.named and file.has_header and schema.reading.header is not False
         # By name where both sides have names, and otherwise in order, before any target.
         data = [at for at, name in enumerate(file.names) if name and name not in file.index]
-        if set(self._names) <= set(file.names) or (schema.named and file.has_header):
+        if set(self._names) <= set(file.names) or self._named:
             self._places = find_columns(file.names, self._names, self._owner)
         else:
             n = len(self._names)
             self._places = data[:n] if len(data) == n + len(schema.outputs) else data
             given = [file.names[at] for at in self._places]
-            column_places(given if file.has_header else None, len(given), schema, self._owner)
+            column_places(given, len(given), replace(schema, named=False), self._owner)
         self._others = sorted(set(data) - set(self._places))
 
     def with_columns(self, names: Sequence[str]) -> Batches:
@@ -51,19 +55,14 @@ class TableFeed:
 
     def with_targets(self, target: str | None) -> Batches:
         names = self._schema.outputs if target is None else [target]
-        unnamed = not (self._schema.named and self._file.has_header)
-        if target is None and unnamed and len(self._others) == len(names):
+        if target is None and not self._named and len(self._others) == len(names):
             return self._read(self._others)
         return self._read(find_columns(self._file.names, names, self._owner))
 
     def _read(self, others: list[int]) -> Batches:
-        def batches() -> Iterator[Table]:
-            return (batch.select([*self._places, *others]) for batch in self._file.batches())
-
-        n = len(self._names)
-        for batch in batches() if self._keep_totals else without_totals(batches):
-            rows = self._reader.read(batch.select(range(n)))
-            batch = batch.select(range(n, len(batch.columns)))
+        read = self._file.batches
+        for batch in read() if self._keep_totals else without_totals(read):
+            rows, batch = self._reader.read(batch.select(self._places)), batch.select(others)
             yield rows, replace(batch, reading=self._reader.reading)
         self._reader.warn(unknown_share=0, named=True)
 

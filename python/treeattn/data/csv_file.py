@@ -1,9 +1,11 @@
 """Delimited text. Every cell stays text, since `treeattn.table` says what it means."""
 
 import csv
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -40,7 +42,9 @@ class CsvFile(table_file.TableFile):
         with self._refusing(), self._open("rb") as file:
             start = file.read(1 << 20)
         # What is stored does not hold where this file plainly differs.
-        in_utf8 = not start.isascii() and "\ufffd" not in start.decode(errors="replace")[:-1]
+        text = start.decode(errors="replace")[:-1]
+        differs = not start.decode(stored.encoding or "utf-8", "replace").startswith(text)
+        in_utf8 = differs and "\ufffd" not in text and "\0" not in text
         self._encoding = (told if in_utf8 else self.reading).encoding or "utf-8"
         with self._refusing():
             lines = [line for line in islice(self._lines(), _HEAD_ROWS) if line.strip()]
@@ -58,7 +62,9 @@ class CsvFile(table_file.TableFile):
             head = list(islice(self._records(strict=False), _HEAD_ROWS))
         check_width(max(len(row) for _, row in head))
         rows = [[clean(cell) for cell in row] for _, row in head]
-        if (found := find_header(path, rows, self.reading, expected)) is None:
+        if self._delimiter == "," and not any("," in cell for row in rows for cell in row):
+            self.reading = replace(self.reading, decimal=told.decimal or (stored.decimal and "."))
+        if (found := find_header(path, rows, self.reading, told.header, expected)) is None:
             self.has_header, self._skip = False, 0
             self.names = [f"column{at + 1}" for at in range(max(map(extent, rows)))]
         else:
@@ -171,7 +177,8 @@ def _delimiter(lines: list[str], columns: int) -> str:
     sniffer.preferred = list(_DELIMITERS)
     for sample in (lines, lines[len(lines) // 2 :]):  # the lower half has no title
         with suppress(csv.Error):
-            return sniffer.sniff("".join(sample), _DELIMITERS).delimiter
+            # Given quotes, it would go by what stands beside the first few.
+            return sniffer.sniff(re.sub('"[^"]*"|\'', "", "".join(sample)), _DELIMITERS).delimiter
     holding = {mark: sum(mark in line for line in lines) for mark in reversed(_DELIMITERS)}
     likeliest = max(holding, key=holding.__getitem__)
     return likeliest if columns == 1 or 2 * holding[likeliest] >= len(lines) else " "

@@ -12,7 +12,7 @@ import numpy as np
 from treeattn.data.csv_file import CsvFile
 from treeattn.data.table_file import ParquetFile, TableFile
 from treeattn.table.columns import Column
-from treeattn.table.frames import Cells, Table, bulk_numbers, distinct
+from treeattn.table.frames import Cells, Table, bulk_numbers, distinct, is_untyped
 from treeattn.table.numbers import CellError, NumberReader
 from treeattn.table.values import Reading
 
@@ -20,6 +20,7 @@ _OTHER_KINDS = (".xls", ".xlsx", ".ods", ".zip", ".json", ".jsonl", ".npy", ".np
 _TOTAL = re.compile(r"\b(totals?|sum|summe|gesamt|somme|suma|totaa?le?|итого|合計|合计)\b", re.I)
 _ROUNDING = 2e-3  # of a total, whose parts may be shown with fewer digits than they have
 _DOUBLING = 2.5  # each value of a series that doubles is about the sum of those above it too
+_FOOT_ROWS = 4  # totals may stand above an average or a note
 _MIN_COUNTED = 10  # rows; fewer may count up by chance
 
 
@@ -45,7 +46,7 @@ def counts_rows(cells: Cells) -> bool:
 
 
 def without_totals(read: Callable[[], Iterable[Table]]) -> Iterator[Table]:
-    """The batches of one file, less a last row that adds up the others."""
+    """The batches of one file, less a row at the end that adds up the others."""
     last, batches = None, 0
     for batches, batch in enumerate(read()):  # noqa: B007
         if last is not None:
@@ -53,22 +54,32 @@ def without_totals(read: Callable[[], Iterable[Table]]) -> Iterator[Table]:
         last = batch
     if last is None:
         return
-    row, above = last[-1:], last[:-1]
-    named = any(_TOTAL.search(str(value)) for cells in row.columns for value in distinct(cells)[0])
+    named = [row for row in range(len(last))[-_FOOT_ROWS:] if _says_total(last, row)]
+    end = named[0] if named else len(last) - 1
+    row, above = last[end : end + 1], last[:end]
     values = np.array([_numbers(row, cells)[0] for cells in row.columns])
-    # One sum is enough beside a word such as Total. Without one, half the numbers must be sums.
     if named or (abs(values) > _DOUBLING * _sums(above)[1]).any():  # worth reading the file again
         parts = np.array([_sums(table) for table in chain(islice(read(), batches), [above])])
         total, largest = parts[:, 0].sum(0), parts[:, 1].max(0)
         sums = abs(values - total) < _ROUNDING * abs(total)
-        outlying = (sums & (abs(total) > _DOUBLING * largest)).any()
-        if sums.any() if named else outlying and 2 * sums.sum() >= np.isfinite(values).sum():
-            place = row.locate(0) if row.locate else "the last row"
-            warnings.warn(
-                f"{place} holds totals and is left out; --keep-totals keeps it", stacklevel=2
-            )
+        # One sum is enough beside a word such as Total. Without one, half the numbers must be sums.
+        telling = (sums & (abs(total) > (1 if named else _DOUBLING) * largest)).any()
+        if telling and (named or 2 * sums.sum() >= np.isfinite(values).sum()):
+            place = row.locate(0) if row.locate else "a row"
+            below = ", with what follows" * (end + 1 < len(last))
+            message = f"{place} holds totals and is left out{below}; --keep-totals keeps it"
+            warnings.warn(message, stacklevel=2)
             last = above
     yield last
+
+
+def _says_total(table: Table, row: int) -> bool:
+    """Whether a row has such a word, and not as a category that rows above it have too."""
+    for cells in filter(is_untyped, table.columns):
+        word = cells[row].as_py()
+        if word and _TOTAL.search(word) and word not in distinct(cells[:row])[0]:
+            return True
+    return False
 
 
 def _numbers(table: Table, cells: Cells) -> np.ndarray:

@@ -53,19 +53,25 @@ class RowReader:
 
     def read(self, table: Table) -> NDArray[np.float32]:
         """`table` has the model's columns, in order."""
-        open_decimal, self._open_decimal = self._open_decimal, False
+        if not self._open_decimal:
+            return self._read(table, self.reading)
+        self._open_decimal, points = False, replace(self.reading, decimal=None)
         try:
-            return self._read(replace(table, reading=self.reading))
-        except CellError as error:
-            if not open_decimal:
-                raise
-            self.reading = replace(self.reading, decimal=None)
-            try:
-                return self._read(replace(table, reading=self.reading))
-            except CellError:
-                raise error from None
+            plain = self._read(table, points)
+        except CellError:
+            return self._read(table, self.reading)
+        try:
+            rows = self._read(table, self.reading)
+        except CellError:
+            self.reading = points
+            return plain
+        if not np.array_equal(rows, plain, equal_nan=True):
+            message = "took the points in numbers to group thousands, as in training"
+            warnings.warn(f"{message}; --decimal . undoes that", stacklevel=2)
+        return rows
 
-    def _read(self, table: Table) -> NDArray[np.float32]:
+    def _read(self, table: Table, reading: Reading) -> NDArray[np.float32]:
+        table = replace(table, reading=reading)
         rows = np.empty((len(table), len(self._readers)), np.float32, order="F")
         with np.errstate(over="ignore"):
             for at, (reader, cells) in enumerate(zip(self._readers, table.columns, strict=True)):

@@ -47,26 +47,29 @@ class LabelIndex:
     def __init__(self, labels: Sequence[Label]) -> None:
         self.labels = labels
         self._exact = {value: at for at, value in enumerate(labels)}
+        self._counted: dict[str | None, dict[float | None, int]] = {}
 
     def find(self, value: Any, reading: Reading) -> int | None:
         if is_missing(value) or not self.labels:
             return None
         if (at := self._exact.get(value)) is None:
             at = self._written.get(category_key(value))
-        if at is None and self.counted:
-            at = self.counted.get(_count(value, reading))
+        if at is None and (counted := self.counted(reading)):
+            at = counted.get(_count(value, reading))
         return at
 
     @cached_property
     def _written(self) -> dict[str, int]:
         return {category_key(value): at for at, value in enumerate(self.labels)}
 
-    @cached_property
-    def counted(self) -> dict[float | None, int]:
+    def counted(self, reading: Reading) -> dict[float | None, int]:
         """The labels that are numbers or dates, where no two count the same."""
-        counts = [_count(value, Reading()) for value in self.labels]
-        times = Counter(counts)
-        return {n: at for at, n in enumerate(counts) if n is not None and times[n] == 1}
+        if reading.decimal not in self._counted:
+            counts = [_count(value, Reading(decimal=reading.decimal)) for value in self.labels]
+            times = Counter(counts)
+            unique = ((n, at) for at, n in enumerate(counts) if n is not None and times[n] == 1)
+            self._counted[reading.decimal] = dict(unique)
+        return self._counted[reading.decimal]
 
 
 def _count(value: Any, reading: Reading) -> float | None:
@@ -129,7 +132,9 @@ class CategoryReader:
         if any(strange) and (rows := np.array([*strange, False])[places]).any():
             self.unknown += int(rows.sum())
             self.example = label(values[places[rows.argmax()]])
-            if type(self.example) in (int, float) and not (self.known or column.index.counted):
+            if type(self.example) in (int, float) and not (
+                self.known or column.index.counted(reading)
+            ):
                 self._check_type(cells)
         return indices
 

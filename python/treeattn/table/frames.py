@@ -132,7 +132,7 @@ def is_categorical(cells: Cells) -> bool:
 def is_untyped(cells: Cells) -> bool:
     """Whether only the cells, and not their type, say if they are numbers."""
     if _is_arrow(cells):
-        return "string" in str(cells.type) or str(cells.type) == "null"
+        return str(cells.type) in ("string", "large_string", "string_view", "null")
     return cells.dtype.kind in "OUST"
 
 
@@ -140,6 +140,9 @@ def distinct(cells: Cells) -> tuple[list, np.ndarray]:
     """Some values, and the place of each row's among them. -1 may stand for a missing one."""
     if _is_arrow(cells):
         whole = _whole(cells)
+        if extension := getattr(whole.type, "extension_name", None):  # such as UUIDs or periods
+            boxed = whole.to_pandas() if extension.startswith("pandas") else whole.to_pylist()
+            return distinct(as_cells(boxed))
         coded = whole if is_categorical(whole) else whole.dictionary_encode()
         places = _from_arrow(coded.indices.cast("int64"), np.int64, -1)
         if str(coded.type.value_type).startswith("extension"):  # such as pandas' intervals

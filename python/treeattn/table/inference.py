@@ -20,6 +20,7 @@ _MIN_ROWS = 5
 _MAX_CODES = 12  # a rating scale or the months; more distinct numbers are a quantity
 _SHRINKING = 10  # rows of the mean target that each category's mean starts from
 _SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 1000  # that show what a column holds
+_SEASON = re.compile(r"(\d{4})[-/](\d\d)")
 _PADDED = re.compile(r"0\d+")
 
 
@@ -68,7 +69,11 @@ def holds_numbers(table: Table, cells: Cells, name: str) -> bool:
 
 
 def _are_codes(rows: dict[str, int], reading: Reading) -> bool:
-    """A few such as 007; or a few whole numbers beside words that recur, as a slip does not."""
+    """Seasons such as 2011-12, a few codes such as 007, or a few whole numbers beside words that
+    recur, as a slip does not."""
+    seasons = [_SEASON.fullmatch(text) for text in rows]
+    if all(years and (int(years[1]) + 1) % 100 == int(years[2]) for years in seasons):
+        return True
     if all(map(str.isdecimal, rows)):
         return len(rows) <= _FEW_CATEGORIES and any(map(_PADDED.fullmatch, rows))
     words = [text for text in rows if not text.removeprefix("-").isdecimal()]

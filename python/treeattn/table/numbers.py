@@ -1,5 +1,6 @@
 """How cells become the numbers of a model's column."""
 
+import warnings
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +21,7 @@ from treeattn.table.values import (
 # Plain numbers in a column of dates are seconds since 1970 only within this size. Below it lie a
 # spreadsheet's day numbers, years and 20230914; above it, milliseconds.
 _PLAUSIBLE_SECONDS = (3e7, 1e11)
+_CENTURY = 36525 * 86400
 _KINDS = {
     "": ("plain numbers", "12.5"),
     DATE: ("dates", "2021-03-04"),
@@ -79,6 +81,7 @@ class NumberReader:
         used = np.unique(places[places >= 0]).tolist()
         readings = np.full((len(values) + 1, len(DATE_ORDERS)), np.nan)
         found = np.full(len(values) + 1, None, object)
+        short = np.zeros(len(values) + 1, bool)
 
         def refuse(at: int, cause: str, fix: str) -> NoReturn:
             self._refuse(table, int(rows[(places == at).argmax()]), values[at], cause, fix)
@@ -86,23 +89,42 @@ class NumberReader:
         for at in used:
             if (quantity := table.reading.quantity(values[at])) is None:
                 refuse(at, "which is not a number", _advice(table, values[at]))
-            found[at], readings[at] = quantity
+            found[at], readings[at], short[at] = quantity
+        if short.any():
+            readings[short] = self._in_century(readings[short])
         valid = ~np.isnan(readings) | np.isnan(readings).all(1, keepdims=True)
+        if told := table.reading.date_order:
+            self._orders = np.array(DATE_ORDERS) == told
         left = np.logical_and.accumulate(valid & self._orders)
         if not left[-1].any():
-            cause = "whose day and month are not in the order of the other dates"
+            cause = f"which is not in the order {told or 'of the other dates'}"
             refuse(int(left.any(1).argmin()), cause, "write the dates as year-month-day")
         self._orders = left[-1]
         if (unclear := np.ptp(readings[:, self._orders], axis=1) > 0).any():
-            told = table.reading.date_order or self.column.date_order
+            told = self.column.date_order
             if told is None or not self._orders[DATE_ORDERS.index(told)]:
                 orders = " or ".join(np.array(DATE_ORDERS)[self._orders])
                 fix = f"pass --date-order {orders}" if table.locate else "use pandas.to_datetime"
                 refuse(int(unclear.argmax()), "whose day and month could swap", fix)
             self._orders = np.array(DATE_ORDERS) == told
+        if self.column.date_order and self.date_order not in (None, self.column.date_order):
+            message = (
+                f"the dates in {self.column.name!r} are {self.date_order}, unlike those in training"
+            )
+            warnings.warn(message, stacklevel=2)
         numbers[rows] = readings[places, self._orders.argmax()]
         for unit in set(found[used]):
             units.setdefault(unit, np.zeros(len(numbers), bool))[rows] |= (found == unit)[places]
+
+    def _in_century(self, seconds: np.ndarray) -> np.ndarray:
+        """Dates with years of two digits, in the century that is nearest to training's."""
+        if self.column.median is not None:
+            centre = self.column.median + self.column.offset
+            return seconds - _CENTURY * np.round((seconds - centre) / _CENTURY)
+        if np.nanmax(seconds) - np.nanmin(seconds) > 0.9 * _CENTURY:
+            message = f"took the years in {self.column.name!r} to be from 1969 to 2068"
+            warnings.warn(f"{message}; write them with four digits if they are not", stacklevel=2)
+        return seconds
 
     def _suits(self, unit: str, numbers: np.ndarray) -> bool:
         trained = self.column.unit is not None

@@ -38,10 +38,10 @@ _CLOCK = re.compile(
 )
 _DAYS = re.compile(r"(-?\d+) days?")
 # A date's separators become spaces. One of these formats holds in any order of day and month...
-_SETTLED = ["%Y %m %d", "%Y %m", "%m %Y", "%Y %b %d"]
+_SETTLED = ["%Y %m %d", "%Y %m", "%m %Y", "%Y %b %d", "%b %Y", "%B %Y"]
 _SETTLED += [
     form.format(month, year)
-    for form in ("%d {} {}", "{} %d {}", "{} {}")
+    for form in ("%d {} {}", "{} %d {}")
     for month in ("%b", "%B")
     for year in ("%Y", "%y")
 ]
@@ -59,6 +59,7 @@ _DATE_SHAPE = re.compile(
 class Quantity(NamedTuple):
     unit: str
     numbers: tuple[float, ...]  # in each of DATE_ORDERS; NaN if it is missing, or no date in that
+    short_year: bool = False  # of two digits, taken to be from 1969 to 2068
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,8 @@ def _moment(text: str) -> Quantity | None:
         return _same(DURATION, seconds + (86400 * int(days[1]) if day and days else 0))
     if not _DATE_SHAPE.fullmatch(day) or not (midnights := _midnights(day)):
         return None
-    return Quantity(DATE, tuple(midnight + seconds for midnight in midnights))
+    numbers = tuple(midnight + seconds for midnight in midnights)
+    return Quantity(DATE, numbers, short_year=not re.search(r"\d{4}", day))
 
 
 @lru_cache(maxsize=1 << 16)  # the rows of a table share their days

@@ -101,7 +101,8 @@ class Search:
         with self._bar(plan.members * plan.steps, "fitting") as bar:
             for progress in (p for p in _CHECKS if p < end):
                 committee.train(self.known, progress, bar)
-                history.validated(round(progress * plan.steps), self._check(committee))
+                score = judge(committee.forest(self.known, sweeps=0), self.valid).score
+                history.validated(round(progress * plan.steps), score)
             committee.train(self.known, end, bar)
             forest = committee.forest(self.known, plan.sweeps, self.budget)
             history.validated(round(end * plan.steps), judge(forest, self.valid).score)
@@ -113,9 +114,6 @@ class Search:
         offered = {group.column for group in plan.encoder.groups} & self.varying
         offered |= set(plan.inputs.columns.tolist() if plan.projections else ())
         return Result(forest, history.valid_scores[-1], history, self.medians, offered)
-
-    def _check(self, committee: Committee) -> float:
-        return judge(committee.forest(self.known, sweeps=0), self.valid).score
 
     def _clearly_worse(self, final: Forest, validated: Forest) -> bool:
         """The final forest has trained on the validation rows too, so it should do better on them.

@@ -45,7 +45,8 @@ def train(
     history = History() if history is None else history
     batches, optimizer = iter(batches), recipe.optimizer
     losses: list[Tensor] = []
-    recipe.move_to(start / steps)
+    if recipe.progress != start / steps:  # a pause must leave no trace
+        recipe.move_to(start / steps)
     for done in range(start + 1, stop + 1):
         optimizer.zero_grad()
         loss = loss_of(next(batches))

@@ -26,6 +26,8 @@ class Rates:
 class Recipe:
     """AdamW with one setting for the nodes' choices, one for the leaves and one for all else."""
 
+    progress = -1.0
+
     def __init__(self, module: nn.Module, rates: Rates | None = None) -> None:
         self.module, self.rates = module, rates or Rates()
         layers = [part for part in module.modules() if isinstance(part, TreeAttention)]
@@ -37,6 +39,7 @@ class Recipe:
         self.optimizer = AdamW(groups, betas=(0.9, 0.99))
 
     def move_to(self, progress: float) -> None:
+        self.progress = progress
         anneal(self.module, progress)
         rates, slowing = self.rates, min(1, (1 - progress) / (1 - SETTLING))
         choices, leaves, others = self.optimizer.param_groups
