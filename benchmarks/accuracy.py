@@ -21,7 +21,7 @@ import treeattn
 from inference.cases import Table, load_table
 from record import record
 from training.measure import status_bytes
-from treeattn.tabular.plan import Plan
+from treeattn.tabular.plan import TrainingPlan
 from treeattn.tabular.search import Search
 
 TABLES = (
@@ -34,14 +34,14 @@ SCALING_ROWS, SCALING_COLUMNS = (200, 100_000, 1_000_000), 50
 KEYS = ("table", "rival", "variant", "rows", "max_bytes", "seed")
 
 
-def polish_alone(plan: Plan) -> Plan:
+def polish_alone(plan: TrainingPlan) -> TrainingPlan:
     """Gradient descent only sizes the leaves; the nodes and the projection stay random."""
     return replace(plan, rates=replace(plan.rates, choices=0, others=0), sweeps=20)
 
 
 # The estimator's options, and a change to the plan that its search has chosen. Every variant is
 # pruned to the budget. With all stages, it is the part "treeattn".
-VARIANTS: dict[str, tuple[dict, Callable[[Plan], Plan]]] = {
+VARIANTS: dict[str, tuple[dict, Callable[[TrainingPlan], TrainingPlan]]] = {
     "polish alone": ({"projections": 0}, polish_alone),
     "descent alone": ({"projections": 0}, lambda plan: replace(plan, sweeps=0)),
     "descent and polish": ({"projections": 0}, lambda plan: plan),

@@ -20,10 +20,10 @@ from sklearn.tree import DecisionTreeClassifier
 
 from record import record
 from treeattn import Model, fit_function, read_function
-from treeattn.data.function import BooleanFunction, all_rows
-from treeattn.hard_trees import above
+from treeattn.io.function import BooleanFunction, all_rows
 from treeattn.model import Forest, Task, Tree
-from treeattn.model.aiger import count_gates
+from treeattn.model.export.aiger import count_gates
+from treeattn.model.forest import above
 
 MAX_GATES = 5000  # the limit of the IWLS 2020 contest
 OPTIMISE = "strash; ifraig; dc2; dc2; resub -K 8 -N 2; dc2; resub -K 10 -N 2; dc2"

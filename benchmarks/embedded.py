@@ -13,7 +13,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from inference import firmware, mlp
 from inference.cases import Case, Table, cases, parse_arguments, summary
 from record import record
-from treeattn.model.header import to_header
+from treeattn.model.export.header import to_header
 
 DEPTHS = (8, 12, 16, None)
 WIDE_DEPTHS = (16, None)  # shallower forests are far behind on images

@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 from record import record
-from training.measure import Job, microseconds, peak_bytes
+from training.measure import Context, microseconds, peak_bytes
 from training.plain import Plain
 from training.shapes import DEPTH_12, SHAPES, TRAINED, Shape
 from treeattn import TreeAttention
-from treeattn.training.recipe import Recipe
+from treeattn.train.trainer import Trainer
 
 FORMS = ("eager", "compiled")
 PARTS = ("speed", "trained", "step", "threads", "memory")
 Case = dict[str, object]
 
 
-def job(layer: TreeAttention, data: tuple, mode: str, form: str = "ours") -> Job:
+def context(layer: TreeAttention, data: tuple, mode: str, form: str = "ours") -> Context:
     """Forward and backward, the loss and backward, or those with the optimiser's step."""
     x, target = data
     if form != "ours":
@@ -39,15 +39,15 @@ def job(layer: TreeAttention, data: tuple, mode: str, form: str = "ours") -> Job
     arguments = (x,) if mode == "forward" else (x, target)
     leaves = [*layer.parameters(), *([x] if getattr(x, "requires_grad", False) else [])]
     seed = torch.randn_like(call(*arguments)) if mode == "forward" else None
-    recipe = Recipe(layer) if mode == "step" else None
+    trainer = Trainer(layer, 1) if mode == "step" else None
 
     def run() -> Tensor:
-        if recipe:
-            recipe.move_to(0.5)
+        if trainer:
+            trainer.set_progress(0.5)
         out = call(*arguments)
         out.backward(seed)
-        if recipe:
-            recipe.optimizer.step()
+        if trainer:
+            trainer.optimizer.step()
         for leaf in leaves:
             leaf.grad = None
         return out
@@ -85,7 +85,7 @@ class Bench:
     def threads(self) -> Iterator[Case]:
         names = self.args.shapes if self.device == "cpu" else []
         for name, inputs in itertools.product(names, self.args.inputs):
-            run = job(self.layer(SHAPES[name]), SHAPES[name].data(4096, inputs, "cpu"), "loss")
+            run = context(self.layer(SHAPES[name]), SHAPES[name].data(4096, inputs, "cpu"), "loss")
             times = {}
             for label, count in {"two": 2, "one": 1}.items():
                 torch.set_num_threads(count)
@@ -99,7 +99,7 @@ class Bench:
 
     def compare(self, case: Case, shape: Shape, layer: TreeAttention, measure: Callable) -> Case:
         data = shape.data(case["rows"], case["inputs"], self.device)
-        make = functools.partial(job, layer, data, case["mode"])
+        make = functools.partial(context, layer, data, case["mode"])
         key = " ".join(map(str, case.values()))
         if key not in self.rivals:
             if case["mode"] != "step":

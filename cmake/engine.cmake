@@ -14,8 +14,6 @@ target_compile_features(treeattn_header INTERFACE cxx_std_17)
 # Built only on demand, so that a microcontroller's toolchain never sees it.
 add_library(treeattn_engine STATIC EXCLUDE_FROM_ALL
   ${csrc}/engine/circuit.cpp
-  ${csrc}/engine/decode.cpp
-  ${csrc}/engine/encode.cpp
   ${csrc}/engine/engine.cpp
   ${csrc}/engine/plan.cpp
   ${csrc}/engine/plan_conditions.cpp
@@ -23,24 +21,16 @@ add_library(treeattn_engine STATIC EXCLUDE_FROM_ALL
   ${csrc}/engine/plan_sums.cpp
   ${csrc}/engine/plan_trees.cpp
   ${csrc}/engine/row_reader.cpp
-  ${csrc}/engine/tables.cpp
-  ${csrc}/engine/walker.cpp)
+  ${csrc}/engine/walker.cpp
+  ${csrc}/format/decode.cpp
+  ${csrc}/format/encode.cpp
+  ${csrc}/format/tables.cpp)
 add_library(treeattn::engine ALIAS treeattn_engine)
 target_include_directories(treeattn_engine PRIVATE ${csrc})
 target_link_libraries(treeattn_engine PUBLIC treeattn_header PRIVATE -pthread)
 
-set(width_baseline 16)
-set(width_avx2 32)
-set(width_avx512 64)
-foreach(isa ${TREEATTN_ISAS})
-  add_library(treeattn_block_${isa} OBJECT EXCLUDE_FROM_ALL ${csrc}/engine/block_kernel.cpp)
-  target_include_directories(treeattn_block_${isa} PRIVATE ${csrc})
-  target_compile_options(treeattn_block_${isa} PRIVATE
-    $<$<NOT:$<CONFIG:Debug>>:-O3> ${TREEATTN_FLAGS_${isa}})
-  target_compile_definitions(treeattn_block_${isa} PRIVATE
-    TREEATTN_WIDTH=${width_${isa}} TREEATTN_KERNEL=run_block_${isa})
-  target_sources(treeattn_engine PRIVATE $<TARGET_OBJECTS:treeattn_block_${isa}>)
-endforeach()
+treeattn_add_for_each_isa(treeattn_engine treeattn_block ${csrc}/engine/block_kernel.cpp
+  $<$<NOT:$<CONFIG:Debug>>:-O3>)
 
 if(SKBUILD)
   pybind11_add_module(_engine NO_EXTRAS ${csrc}/bindings/engine_module.cpp)

@@ -1,6 +1,4 @@
 # The operator library, on torch's stable ABI and free of Python symbols, and the module that loads it.
-include(cmake/isa.cmake)
-
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
@@ -16,23 +14,15 @@ add_library(treeattn_ops SHARED
   csrc/bindings/training_ops.cpp
   csrc/kernels/cpu/dispatch.cpp
   csrc/kernels/cpu/loss.cpp
-  csrc/kernels/cpu/redo.cpp)
+  csrc/kernels/cpu/fallback.cpp)
 target_include_directories(treeattn_ops PRIVATE csrc csrc/include)
 target_include_directories(treeattn_ops SYSTEM PRIVATE "${TORCH_DIR}/include")
 target_compile_definitions(treeattn_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(treeattn_ops PRIVATE treeattn_engine "${TORCH_CPU_LIBRARY}" ${CMAKE_DL_LIBS})
 
-# Static libraries are linked after the files above, and in this order. Of an inline function from
-# the standard library the linker keeps the first copy, so it runs wherever any caller does.
-foreach(isa IN LISTS TREEATTN_ISAS)
-  foreach(real float double)
-    set(passes treeattn_passes_${isa}_${real})
-    add_library(${passes} STATIC csrc/kernels/cpu/passes.cpp)
-    target_include_directories(${passes} PRIVATE csrc)
-    target_compile_definitions(${passes} PRIVATE TREEATTN_ISA=${isa} TREEATTN_REAL=${real})
-    target_compile_options(${passes} PRIVATE ${TREEATTN_FLAGS_${isa}} -O2 -ftree-vectorize -ffp-contract=fast)
-    target_link_libraries(treeattn_ops PRIVATE ${passes})
-  endforeach()
+foreach(real float double)
+  treeattn_add_for_each_isa(treeattn_ops treeattn_passes_${real} csrc/kernels/cpu/passes.cpp
+    -DTREEATTN_REAL=${real} -O2 -ftree-vectorize -ffp-contract=fast)
 endforeach()
 
 pybind11_add_module(_C NO_EXTRAS csrc/bindings/ops_module.cpp)

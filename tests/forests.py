@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from hypothesis import strategies as st
 
-from treeattn.model import Conditions, Forest, Kind, Projection, Task, Tree
+from treeattn.model import Conditions, Forest, Kind, Linear, Task, Tree
 
 EXTREMES = np.array([0.0, -0.0, 1e-45, -1e-45, 1e-30, 3.4028235e38, -3e38, np.inf, -np.inf], "f4")
 
@@ -66,7 +66,7 @@ def random_projection(rng, columns, projections, style, bits=4):
     exponents = [-128, -3, -1, 0, 0, 1, 1, 2, 20, 127] if wild else [0, 1]
     offsets = [-(2**24), -20, -1, 0, 0, 7, 2**24] if wild else [7, 8]
     shift = round(math.log2(half * math.sqrt(columns) * (1 if style == "grid" else 8)))
-    return Projection(
+    return Linear(
         used,
         rng.choice(exponents, len(used)).astype(np.int8),
         rng.choice(offsets, len(used)).astype(np.int32),

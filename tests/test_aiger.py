@@ -5,9 +5,9 @@ import pytest
 
 from circuits import abc_proves, write_pla
 from forests import random_forest
-from treeattn.data.function import all_rows
+from treeattn.io.function import all_rows
 from treeattn.model import Column, Conditions, Model, Schema, Task, project
-from treeattn.model.aiger import count_gates
+from treeattn.model.export.aiger import count_gates
 
 ROWS = all_rows(7)
 COLUMNS = tuple(Column(f"in {k}\n") for k in range(7))

@@ -13,8 +13,8 @@ from circuits import abc_proves, write_pla
 from treeattn import Model, fit_function, read_function
 from treeattn.boolean.budget import Budget
 from treeattn.boolean.features import Features
-from treeattn.data.function import all_rows
-from treeattn.model.aiger import count_gates
+from treeattn.io.function import all_rows
+from treeattn.model.export.aiger import count_gates
 
 QUICK = 0.02
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forests import random_tree
+from treeattn.boolean.bit_trees import EXACT, BitTrees
 from treeattn.boolean.budget import Budget
-from treeattn.boolean.draft import EXACT, Draft
 from treeattn.boolean.features import Features, telling_inputs
-from treeattn.data.function import BooleanFunction, all_rows
+from treeattn.io.function import BooleanFunction, all_rows
 from treeattn.model import Model, Tree
 
 
@@ -20,7 +20,7 @@ def start(x, y, price=EXACT, depth=0, seed=0):
     function = BooleanFunction.from_arrays(x, y)
     random = np.random.default_rng(seed)
     tree = random_tree(random, *function.shape, depth, slots=3, bits=1, ragged=True)
-    return Draft.start(function, Features.of_inputs(x.shape[1]), tree, price, random)
+    return BitTrees.start(function, Features.of_inputs(x.shape[1]), tree, price, random)
 
 
 def random_table(n_inputs, n_outputs, seed=0, free=0.0):
@@ -63,7 +63,13 @@ def test_unrelated_outputs_can_have_a_tree_each():
 @given(tables, st.sampled_from([EXACT, 0.125, 0.5]))
 def test_no_step_raises_the_cost(table, price):
     drafts = [start(*table, price, depth=4)]
-    for step in (Draft.polish, Draft.grow, Draft.polish, lambda d: d.rebuild(3e6), Draft.prune):
+    for step in (
+        BitTrees.polish,
+        BitTrees.grow,
+        BitTrees.polish,
+        lambda d: d.rebuild(3e6),
+        BitTrees.prune,
+    ):
         drafts.append(step(drafts[-1]))
     costs = [wrong(draft) + price * size(draft) for draft in drafts]
     assert costs == sorted(costs, reverse=True)
@@ -87,7 +93,7 @@ def test_polish_mends_a_slot_and_drops_a_needless_one():
     slots = np.array([[0, 4, 2, 1, 0]])
     tree = Tree(np.array([[~0, ~1]]), slots, slots < 0, slots >= 0, np.zeros((2, 1)))
     random = np.random.default_rng(0)
-    draft = Draft.start(function, Features.of_inputs(5), tree, EXACT, random).polish()
+    draft = BitTrees.start(function, Features.of_inputs(5), tree, EXACT, random).polish()
     assert (wrong(draft), size(draft)) == (0, 4 + 3)
 
 
@@ -125,7 +131,7 @@ def test_inputs_that_tell_only_together_are_found():
 
 def test_a_long_search_lets_other_threads_run_and_can_be_interrupted():
     draft = start(*random_table(13, 4)).grow()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background context ignores it
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         draft.rebuild(1e13)

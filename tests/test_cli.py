@@ -15,7 +15,7 @@ from sklearn import metrics
 from forests import random_forest, random_rows
 from readable import AWKWARD, FRUIT, RED, fruit_model, tree
 from treeattn.cli import main
-from treeattn.data import csv_file, table_file
+from treeattn.io import csv_file, table_file
 from treeattn.model import Column, Model, Schema, Task
 
 FRUITS = """\

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from treeattn.data.columns import describe
 
-from treeattn.data.cuts import thresholds, with_quantiles
-from treeattn.data.encoder import Survey
 from treeattn.model import Forest, Kind, Model, Schema, Task, Tree, to_rows
+from treeattn.table.frames import as_table
+from treeattn.table.inference import infer_columns
+from treeattn.tabular.cuts import thresholds, with_quantiles
+from treeattn.tabular.encoder import BinMapper
 
 LIMIT = float(np.finfo(np.float32).max)
 EDGES = [np.nan, np.inf, -np.inf, 0.0, -0.0, LIMIT, -LIMIT, 2.0**-149, 1.0, 1 + 2.0**-23]
@@ -35,9 +36,9 @@ def stored(encoder, rows):
     return model.predict(rows)
 
 
-def survey(rows, target, categorical=False):
+def bins(rows, target, categorical=False):
     rows = np.float32(rows).reshape(len(rows), -1)
-    return Survey(rows, np.full(rows.shape[1], categorical), np.asarray(target), None, 64)
+    return BinMapper(rows, np.full(rows.shape[1], categorical), np.asarray(target), None, 64)
 
 
 @settings(max_examples=80)
@@ -45,7 +46,7 @@ def survey(rows, target, categorical=False):
 @pytest.mark.filterwarnings("error")
 def test_codes_agree_with_the_models_conditions_on_any_numbers(data, rows, size):
     known = data.draw(arrays(np.float32, (rows, 2), elements=NUMBERS, fill=st.nothing()))
-    encoder = survey(known, np.arange(rows) % 3).encoder(size)
+    encoder = bins(known, np.arange(rows) % 3).encoder(size)
     seen = np.concatenate([known.ravel(), encoder.conditions().value, np.float32(EDGES)])
     with np.errstate(over="ignore"):
         beside = [np.nextafter(seen, np.float32(way)) for way in (-np.inf, np.inf)]
@@ -56,8 +57,10 @@ def test_codes_agree_with_the_models_conditions_on_any_numbers(data, rows, size)
 @given(st.lists(st.sampled_from([*"abcdefgh", None]), min_size=2, max_size=60), st.integers(1, 30))
 def test_codes_agree_on_categories_and_an_unknown_one_is_missing(cells, size):
     frame, target = pd.DataFrame({"c": cells}, dtype=object), np.arange(len(cells)) % 2
-    schema = Schema(describe(frame, True, target, np.arange(len(cells))), ("y",), named=True)
-    encoder = survey(to_rows(frame, schema), target, categorical=True).encoder(size)
+    schema = Schema(
+        infer_columns(as_table(frame), target, np.arange(len(cells))), ("y",), named=True
+    )
+    encoder = bins(to_rows(frame, schema), target, categorical=True).encoder(size)
     probes = to_rows({"c": [*"abcdefgh", "new", None]}, schema)
     truth = encoded(encoder, probes)
     np.testing.assert_array_equal(truth, stored(encoder, probes))
@@ -68,13 +71,13 @@ def test_codes_agree_on_categories_and_an_unknown_one_is_missing(cells, size):
 @given(st.sets(NUMBERS.filter(lambda x: x == x), min_size=2, max_size=12))
 def test_with_room_for_all_cuts_any_two_values_are_told_apart(values):
     rows = np.float32(sorted(values))[:, None]
-    encoder = survey(rows, np.arange(len(rows)) % 2).encoder(64)
+    encoder = bins(rows, np.arange(len(rows)) % 2).encoder(64)
     assert len(np.unique(stored(encoder, rows), axis=0)) == len(rows)
 
 
 def test_a_threshold_goes_where_the_target_changes_and_others_at_quantiles():
     x = np.arange(1000)
-    values = survey(x, (x > 987).astype(int)).encoder(8).conditions().value
+    values = bins(x, (x > 987).astype(int)).encoder(8).conditions().value
     assert len(values) == 8
     assert ((values > 985) & (values < 990)).any()
     assert np.diff(values, prepend=0).max() < 300
@@ -82,7 +85,7 @@ def test_a_threshold_goes_where_the_target_changes_and_others_at_quantiles():
 
 def test_a_missing_value_goes_with_the_median_and_can_be_asked_for():
     x = np.append(np.arange(101.0), [np.nan] * 20)
-    encoder = survey(x, np.arange(121) % 2).encoder(16)
+    encoder = bins(x, np.arange(121) % 2).encoder(16)
     gap, median = stored(encoder, np.float32([[np.nan], [50]]))
     assert encoder.conditions().kind[gap != median].tolist() == [Kind.MISSING]
 

@@ -29,7 +29,7 @@ from treeattn import Model
 from treeattn import TreeAttentionClassifier as Classifier
 from treeattn import TreeAttentionRegressor as Regressor
 from treeattn.model import to_rows
-from treeattn.tabular.committee import Committee
+from treeattn.tabular.ensemble import Ensemble
 from treeattn.tabular.holdout import hold_out
 
 X = np.random.default_rng(0).normal(size=(400, 3))
@@ -191,7 +191,7 @@ def test_a_projection_is_kept_where_it_helps_and_never_with_projections_0():
 
 
 def test_no_more_projections_are_learned_than_were_asked_for(monkeypatch):
-    monkeypatch.setattr("treeattn.tabular.planner.step_work", lambda *_: 1)  # time for a committee
+    monkeypatch.setattr("treeattn.tabular.planner.step_work", lambda *_: 1)  # time for an ensemble
     assert len(quick(projections=2).fit(X, Y).model_.forest.projection.bias) <= 2
 
 
@@ -243,9 +243,9 @@ def test_whole_groups_show_that_runs_of_alike_rows_were_only_memorised():
 def test_no_group_is_on_both_sides(rows, seed):
     groups, classes = np.array([*rows, (10, 0), (11, 0)]).T
     split = hold_out(np.arange(len(groups)), classes, groups, np.random.default_rng(seed))
-    assert sorted([*split.known, *split.held]) == list(range(len(groups)))
-    assert min(len(split.known), len(split.held)) > 0
-    assert not set(groups[split.known]) & set(groups[split.held])
+    assert sorted([*split.train, *split.valid]) == list(range(len(groups)))
+    assert min(len(split.train), len(split.valid)) > 0
+    assert not set(groups[split.train]) & set(groups[split.valid])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -253,7 +253,7 @@ def test_held_out_groups_cover_the_classes_but_leave_each_in_training(seed):
     groups = np.arange(21).repeat(10)
     classes = np.minimum(groups // 10, 2)  # the last class has one group
     split = hold_out(np.arange(210), classes, groups, np.random.default_rng(seed))
-    assert (set(classes[split.known]), set(classes[split.held])) == ({0, 1, 2}, {0, 1})
+    assert (set(classes[split.train]), set(classes[split.valid])) == ({0, 1, 2}, {0, 1})
 
 
 @pytest.mark.parametrize("rows", [12, 257])
@@ -427,16 +427,16 @@ def test_a_class_that_is_never_predicted_is_reported():
 
 
 def test_last_steps_that_spoil_the_model_are_undone(monkeypatch):
-    train = Committee.train
+    train = Ensemble.train
 
     def spoil(self, rows, until, bar=None):
         train(self, rows, until, bar)
-        for run in self.runs if rows == len(X) else []:
+        for run in self.members if rows == len(X) else []:
             run.layer.leaves.data.neg_()
             run.layer.grid.origin.neg_()
 
-    monkeypatch.setattr(Committee, "train", spoil)
-    monkeypatch.setattr("treeattn.tabular.committee.polish", lambda *_, **__: None)
+    monkeypatch.setattr(Ensemble, "train", spoil)
+    monkeypatch.setattr("treeattn.tabular.ensemble.polish", lambda forest, *_, **__: forest)
     assert quick(effort=0.3).fit(X, Y).score(X, Y) > 0.95
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,10 @@ from torch import nn
 import treeattn
 from test_fit import accuracy, assert_same_state, fit, network, quadrants
 from treeattn import Thresholds, TreeAttention, harden_network
-from treeattn.networks import hard_inputs
-from treeattn.softening import adopt
+from treeattn.hardening.modules import hard_inputs
+from treeattn.hardening.trees import hard_forest
+from treeattn.model.forest import complete_trees
+from treeattn.refine.soften import adopt
 
 
 def test_a_default_device_changes_nothing():
@@ -37,21 +41,24 @@ def test_a_layer_hardens_to_the_trees_it_adopted(kind, select, bits, inputs, pro
     layer = TreeAttention(inputs, kind[1], generator=torch.Generator().manual_seed(seed), **options)
     layer.select.data[0] = layer.negate.data[0] = 0  # ties
     treeattn.anneal(layer, progress)
-    trees, random, sizes = layer.hard_trees(), np.random.default_rng(seed), layer.boundary.abs()
-    trees.inputs = random.integers(inputs, size=trees.inputs.shape, dtype=np.int32)
-    trees.negate, trees.boundary = random.random((2, *trees.inputs.shape)) < 0.5
-    trees.leaves.levels = trees.leaves.levels[:, ::-1].copy()
-    adopt(layer, trees)
-    after = layer.hard_trees()
-    for name in ("inputs", "negate", "boundary"):
-        np.testing.assert_array_equal(getattr(after, name), getattr(trees, name))
+    forest, random, sizes = hard_forest(layer), np.random.default_rng(seed), layer.boundary.abs()
+    condition = random.integers(inputs, size=sizes.shape)
+    signs, leaves = random.random((2, *sizes.shape)) < 0.5, forest.stacked("leaves")[:, ::-1]
+    forest = replace(
+        forest, trees=complete_trees(condition, *signs, leaves, forest.stacked("scale"))
+    )
+    adopt(layer, forest)
+    after = hard_forest(layer)
+    for name in ("condition", "negate", "boundary"):
+        np.testing.assert_array_equal(after.stacked(name), forest.stacked(name))
     assert torch.equal(layer.boundary.abs().clamp_min(1), sizes.clamp_min(1))
-    values = [t.leaves.levels * t.leaves.steps[:, None] for t in (after, trees)]
+    steps = [f.stacked("scale")[:, None, None] * f.unit for f in (after, forest)]
+    values = [f.stacked("leaves") * step for f, step in zip((after, forest), steps, strict=True)]
     if bits:
         np.testing.assert_array_equal(*values)
         torch.testing.assert_close(layer.grid(layer.leaves), layer.leaves)
     else:
-        np.testing.assert_allclose(*values, atol=3 * trees.leaves.steps.max())
+        np.testing.assert_allclose(*values, atol=3 * steps[1].max())
 
 
 @pytest.mark.parametrize("front", ["thresholds", "linear", "trees"])

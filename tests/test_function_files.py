@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treeattn.data.cubes import to_function
-from treeattn.data.function import BooleanFunction
-from treeattn.data.function_files import is_function_file, read_function
-from treeattn.data.pla import parse_pla
+from treeattn.io.cubes import to_function
+from treeattn.io.function import BooleanFunction
+from treeattn.io.function_files import is_function_file, read_function
+from treeattn.io.pla import parse_pla
 
 CLEAN = ".i 3\n.o 2\n1-0 10\n-11 1-\n000 01\n.e\n"
 

@@ -87,7 +87,7 @@ def test_any_layout_gives_what_its_flat_copy_does(leaves, view, device):
 )
 @pytest.mark.parametrize(("progress", "scale"), [(0, 1), (0.5, 10), (1, 300)])
 def test_the_loss_in_float32_is_that_of_float64(leaves, outputs, trees, progress, scale, device):
-    """On the CPU the first is one native call, and the second is `treeattn.losses`."""
+    """On the CPU the first is one native call, and the second is `treeattn.nn.losses`."""
     layer = TreeAttention(6, outputs, depth=3, trees=trees, leaves=leaves)
     layer.reset_parameters(torch.Generator().manual_seed(0))
     anneal(layer, progress)

@@ -8,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from treeattn.training.adamw import AdamW
-from treeattn.training.history import History
-from treeattn.training.loop import progress_bar, shuffled, train
-from treeattn.training.recipe import Recipe
+from treeattn.train.adamw import AdamW
+from treeattn.train.trainer import Trainer, progress_bar, shuffled
 
 
 def line():
@@ -37,35 +35,31 @@ def test_adamw_gives_the_bits_of_torchs():
 
 def test_a_run_in_two_parts_is_the_whole_run():
     (whole, *first), (parts, *second) = line(), line()
-    histories, recipe = (History(), History()), Recipe(parts)
-    assert train(*first, Recipe(whole), 100, histories[0]) == 100
-    assert train(*second, recipe, 100, histories[1], stop=85) == 85
-    assert train(*second, recipe, 100, histories[1], start=85) == 100
+    at_once, paused = Trainer(whole, 100), Trainer(parts, 100)
+    at_once.run(*first)
+    paused.run(*second, 85)
+    assert len(paused.history.loss) == 85
+    paused.run(*second)
     assert torch.equal(whole.weight, parts.weight)
-    assert histories[0] == histories[1]
-    assert len(histories[0].loss) == 100
+    assert at_once.history == paused.history
+    assert len(paused.history.loss) == 100
 
 
-@pytest.mark.parametrize(("last", "calls"), [(None, [4, 8, 10]), (8, [4, 8])])
-def test_the_callback_sees_a_full_history_and_can_end_the_run(last, calls):
+def test_the_callback_sees_a_full_history():
     module, *data = line()
-    history, seen = History(), []
-
-    def callback(done):
-        seen.append(len(history.loss))
-        return done == last
-
+    trainer, seen = Trainer(module, 10), []
     with progress_bar(10) as bar:
-        reached = train(*data, Recipe(module), 10, history, bar=bar, every=4, callback=callback)
-    assert seen == calls
-    assert reached == bar.n == calls[-1]
+        trainer.run(
+            *data, bar=bar, every=4, callback=lambda _: seen.append(len(trainer.history.loss))
+        )
+    assert (seen, bar.n) == ([4, 8, 10], 10)
 
 
 def test_a_loss_of_nan_is_an_error_that_gives_the_step():
     module, loss_of, batches = line()
     batches = [*islice(batches, 2), *[torch.full((1, 3), torch.nan)] * 3]
     with pytest.raises(FloatingPointError, match="nan at step 3"):
-        train(loss_of, batches, Recipe(module), 5)
+        Trainer(module, 5).run(loss_of, batches)
 
 
 @given(st.integers(1, 600), st.integers(1, 300))

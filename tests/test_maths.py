@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from samples import assert_within_contract
-from treeattn import TreeAttention, anneal, logic, losses
+from treeattn import TreeAttention, anneal, logic
+from treeattn.nn import losses
 
 PARAMETERS = {"address": "select", "negate": "negate", "boundary": "boundary", "leaf": "leaves"}
 

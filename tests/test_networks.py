@@ -21,8 +21,9 @@ from treeattn import (
     harden,
     harden_network,
 )
-from treeattn.folding import fold, quartiles
+from treeattn.hardening.linear import fold
 from treeattn.model import project
+from treeattn.nn.ranges import quartiles
 
 
 def projected(inputs=5, outputs=3, leaves="classes", **options):

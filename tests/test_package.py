@@ -1,6 +1,7 @@
 """What is shipped. `make test` installs a wheel first, so there these look at that wheel."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import tarfile
@@ -44,3 +45,30 @@ def test_the_source_distribution_has_every_source_and_nothing_built(tmp_path):
     sources = files(ROOT, "CMakeLists.txt", "cmake/*", "csrc/**/*.[ch]*", "python/**/*.py")
     assert sources - names == set()
     assert [n for n in names if n.endswith((".so", ".o")) or n.startswith((".venv", "build"))] == []
+
+
+# Each may import only what stands before it. CONTRIBUTING.md shows the same order.
+LAYERS = (
+    "text metrics table logic reference codes ops functional model io nn hardening refine train"
+)
+LAYERS = [*LAYERS.split(), "tabular", "boolean", "cli", "__main__"]
+
+
+def imports(path):
+    """The package's modules that a file imports, anywhere in it."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("treeattn"):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                is_module = (PACKAGE.parent / name.replace(".", "/")).with_suffix(".py").is_file()
+                yield name if is_module else node.module
+
+
+def test_imports_run_one_way():
+    graph = {}
+    for path in set(PACKAGE.glob("**/*.py")) - {PACKAGE / "__init__.py"}:
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        name = ".".join(parts).removesuffix(".__init__")
+        graph[name] = set(imports(path)) - {"treeattn"}
+        later = [m for m in graph[name] if LAYERS.index(m.split(".")[1]) > LAYERS.index(parts[1])]
+        assert later == [], name
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)

@@ -11,7 +11,7 @@ from matplotlib.patches import FancyBboxPatch
 from forests import random_forest, random_rows
 from readable import AWKWARD, FRUIT, HEAVY, RED, WIDE, fruit_model, tree, with_awkward_names
 from treeattn.model import Column, Model
-from treeattn.training.history import History
+from treeattn.train.history import History
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,8 @@ from readable import (
     with_awkward_names,
 )
 from treeattn.model import Column, Conditions, Model, Schema, Task
-from treeattn.model.simplify import exit_taken
-from treeattn.model.wording import Wording
+from treeattn.model.explain.simplify import exit_taken
+from treeattn.model.explain.wording import Wording
 
 STUMP = [[~0, ~1]], [[1, 0, 0], [0, 1, 0]]
 

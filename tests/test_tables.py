@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treeattn.data import table_file
-from treeattn.data.examples import Roles, read_examples
-from treeattn.data.tables import open_table
+from treeattn.io import table_file
+from treeattn.io.examples import Roles, read_examples
+from treeattn.io.tables import open_table
 from treeattn.model import Schema, to_rows
 from treeattn.table.inference import infer_columns
 from treeattn.table.values import Reading

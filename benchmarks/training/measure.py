@@ -9,39 +9,39 @@ from pathlib import Path
 
 import torch
 
-Job = Callable[[], object]
+Context = Callable[[], object]
 
 
-def microseconds(job: Job, device: str, clock: Callable[[], float] | None = None) -> float:
+def microseconds(context: Context, device: str, clock: Callable[[], float] | None = None) -> float:
     """The median of at least 3 calls and 0.15 s, after a first call.
 
     On the CPU the clock is the process's own time, which other programs disturb less.
     """
     clock = clock or (time.process_time if device == "cpu" else time.perf_counter)
     finish = getattr(torch, device).synchronize
-    job()
+    context()
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.15:
         finish()
         start = clock()
-        job()
+        context()
         finish()
         times.append(clock() - start)
     return round(statistics.median(times) * 1e6, 1)
 
 
-def peak_bytes(job: Job, device: str) -> int:
+def peak_bytes(context: Context, device: str) -> int:
     """How far a second call raises the allocated memory of a GPU, or Linux's resident size."""
-    job()
+    context()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        job()
+        context()
         return torch.cuda.max_memory_allocated() - before
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status_bytes("VmRSS")
-    job()
+    context()
     return status_bytes("VmHWM") - before
 
 

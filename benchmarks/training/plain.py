@@ -5,7 +5,8 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from treeattn import Codes, TreeAttention, losses
+from treeattn import Codes, TreeAttention
+from treeattn.nn import losses
 
 
 class Plain(TreeAttention):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treeattn import Codes, TreeAttention, logic
-from treeattn.training.recipe import Recipe
+from treeattn.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Shape:
     def trained(self, device: str, steps: int = 2000) -> TreeAttention:
         """A layer at the end of a run, whose logits are saturated."""
         layer, (x, target) = self.layer(device), self.data(256, "certain", device)
-        recipe = Recipe(layer)
+        trainer = Trainer(layer, 1)
         for step in range(steps):
-            recipe.move_to(step / steps)
-            recipe.optimizer.zero_grad()
+            trainer.set_progress(step / steps)
+            trainer.optimizer.zero_grad()
             layer.loss(x, target).backward()
-            recipe.optimizer.step()
+            trainer.optimizer.step()
         return layer
 
 

@@ -1,11 +1,10 @@
-// Runs a Program on one block of rows. Compiled once for each instruction set, with
-// TREEATTN_WIDTH as its vectors' bytes and TREEATTN_KERNEL as the function's name.
+// Runs a Program on one block of rows. Compiled once for each instruction set, TREEATTN_ISA.
 //
 // A vector of a mask covers eight groups of kWidth rows. Bit g of byte j is in group g, and is the
 // row j % 4 * kWords + j / 4 of that group, so that widening bytes to words restores the order.
 #include "engine/block_projection.h"
 #include "engine/program.h"
-#include "engine/vectors.h"
+#include "simd/bytes.h"
 
 namespace treeattn {
 namespace {
@@ -14,7 +13,7 @@ constexpr size_t kParts = kMaskBytes / kWidth;  // vectors in a mask
 
 // Transposes the kCount x kCount bit matrices that the vectors' bytes or nibbles form.
 template <size_t kCount>
-TREEATTN_VECTOR_INLINE void transpose_bits(Words (&v)[kCount]) {
+TREEATTN_INLINE void transpose_bits(Words (&v)[kCount]) {
   TREEATTN_UNROLL
   for (size_t step = 1; step < kCount; step *= 2) {
     const uint32_t low = step == 1 ? 0x55555555 : step == 2 ? 0x33333333 : 0x0f0f0f0f;
@@ -28,7 +27,7 @@ TREEATTN_VECTOR_INLINE void transpose_bits(Words (&v)[kCount]) {
   }
 }
 
-TREEATTN_VECTOR_INLINE Words key_of(Words bits) {
+TREEATTN_INLINE Words key_of(Words bits) {
   const Words key = Ints(bits) < 0 ? bits : 0x80000000u - bits;
   return key | Words(Floats(bits) != Floats(bits));
 }
@@ -62,7 +61,7 @@ void compare_rows(const Program& program, const Block& block, size_t row, Lookah
 
 // Writes byte b of a group's four keys to out[b][group].
 template <typename Row, typename Key>
-TREEATTN_VECTOR_INLINE void split_keys(Row row, Key key, Bytes (*out)[8], size_t group) {
+TREEATTN_INLINE void split_keys(Row row, Key key, Bytes (*out)[8], size_t group) {
   Bytes v[16];
   TREEATTN_UNROLL
   for (size_t j = 0; j < 16; ++j) {
@@ -74,26 +73,26 @@ TREEATTN_VECTOR_INLINE void split_keys(Row row, Key key, Bytes (*out)[8], size_t
   for (size_t j = 0; j < 16; ++j) out[j][group] = v[j];
 }
 
-void slice(const Stage& stage, size_t n_verdicts, const Block& block, Lookahead& ahead) {
-  for (size_t part = 0; stage.source != Stage::kNone && part < kParts; ++part) {
+void slice(const Phase& phase, size_t n_verdicts, const Block& block, Lookahead& ahead) {
+  for (size_t part = 0; phase.source != Phase::kNone && part < kParts; ++part) {
     Bytes keys[16][8];
-    for (size_t group = 0; stage.source == Stage::kColumns && group < 8; ++group) {
+    for (size_t group = 0; phase.source == Phase::kColumns && group < 8; ++group) {
       ahead.fetch(kWidth * kQuad * sizeof(float));
       const float* const* rows = block.rows + (8 * part + group) * kWidth;
-      split_keys([&](size_t r) { return rows[r] + stage.first; },
+      split_keys([&](size_t r) { return rows[r] + phase.first; },
                  [](Words bits) { return key_of(bits); }, keys, group);
     }
-    for (size_t group = 0; stage.source == Stage::kCompared && group < 8; ++group) {
+    for (size_t group = 0; phase.source == Phase::kCompared && group < 8; ++group) {
       const uint32_t* first = block.verdicts + (8 * part + group) * kWidth * n_verdicts;
-      split_keys([&](size_t r) { return first + r * n_verdicts + stage.first; },
+      split_keys([&](size_t r) { return first + r * n_verdicts + phase.first; },
                  [](Words bits) { return bits; }, keys, group);
     }
-    for (uint32_t rest = stage.needed_bytes; rest != 0; rest &= rest - 1) {
+    for (uint32_t rest = phase.needed_bytes; rest != 0; rest &= rest - 1) {
       const size_t byte = __builtin_ctz(rest);
       const uint8_t* in =
-          stage.source != Stage::kProjected
+          phase.source != Phase::kProjected
               ? reinterpret_cast<const uint8_t*>(keys[byte])
-              : block.planes + (stage.first + byte) * kBlockRows + part * 8 * kWidth;
+              : block.planes + (phase.first + byte) * kBlockRows + part * 8 * kWidth;
       Words v[8];
       for (size_t i = 0; i < 8; ++i) v[i] = load<Words>(in + i * kWidth);
       transpose_bits(v);
@@ -104,7 +103,7 @@ void slice(const Stage& stage, size_t n_verdicts, const Block& block, Lookahead&
 }
 
 template <uint32_t kSteps>
-TREEATTN_VECTOR_INLINE Words chain(Words x, const Words* rest) {
+TREEATTN_INLINE Words chain(Words x, const Words* rest) {
   if constexpr (kSteps == 1) {
     return x;
   } else {
@@ -117,8 +116,8 @@ TREEATTN_VECTOR_INLINE Words chain(Words x, const Words* rest) {
 
 // Returns the operands that follow.
 template <uint32_t kKind>
-TREEATTN_VECTOR_INLINE const uint32_t* run_batch(size_t n_gates, const uint32_t* operands,
-                                                 uint8_t* masks, uint8_t* indices) {
+TREEATTN_INLINE const uint32_t* run_batch(size_t n_gates, const uint32_t* operands, uint8_t* masks,
+                                          uint8_t* indices) {
   constexpr size_t kInputs = kKind == kIndex || kKind >= 64 ? 4 : kKind < 4 || kKind >= 16 ? 3 : 2;
   do {
     const uint8_t* inputs[kInputs];
@@ -164,17 +163,17 @@ constexpr size_t kGroups = 4;  // of rows, whose sums stay in registers
 
 struct Lookups {
   const Section* section;
-  const Run* run;
+  const ByteSum* run;
   const uint32_t* offset;
   const uint8_t* table;
 };
 
 // Adds the next section to one output's scores of kGroups groups. Bytes are summed in 16-bit
 // pairs, and the odd ones again alone, which tells the two apart afterwards.
-TREEATTN_VECTOR_INLINE void add_section(Lookups& next, const uint8_t* indices, int32_t* scores) {
+TREEATTN_INLINE void add_section(Lookups& next, const uint8_t* indices, int32_t* scores) {
   const Section section = *next.section++;
   Halves both[kGroups] = {}, odd[kGroups] = {};
-  for (const Run* last = next.run + section.n_runs; next.run != last; ++next.run) {
+  for (const ByteSum* last = next.run + section.n_runs; next.run != last; ++next.run) {
     Bytes sums[kGroups] = {};
     const uint32_t* end = next.offset + next.run->n_lookups;
     do {
@@ -201,20 +200,20 @@ TREEATTN_VECTOR_INLINE void add_section(Lookups& next, const uint8_t* indices, i
 }
 
 // Returns the lookups that follow.
-Lookups add_leaves(const Stage& stage, Lookups first, size_t n_outputs, const Block& block) {
+Lookups add_leaves(const Phase& phase, Lookups first, size_t n_outputs, const Block& block) {
   const uint8_t* table = first.table;
-  for (size_t row = 0; stage.n_sections != 0 && row < kBlockRows; row += kGroups * kWidth) {
+  for (size_t row = 0; phase.n_sections != 0 && row < kBlockRows; row += kGroups * kWidth) {
     table = first.table;
     for (size_t v = 0; v < n_outputs; ++v) {
       Lookups next = {first.section, first.run, first.offset, table};
-      for (size_t section = 0; section < stage.n_sections; ++section) {
+      for (size_t section = 0; section < phase.n_sections; ++section) {
         add_section(next, block.indices + row, block.scores + v * kBlockRows + row);
       }
       table = next.table;
     }
   }
-  return {first.section + stage.n_sections, first.run + stage.n_runs,
-          first.offset + stage.n_lookups, table};
+  return {first.section + phase.n_sections, first.run + phase.n_runs,
+          first.offset + phase.n_lookups, table};
 }
 
 // The vector form of Model::best_class.
@@ -238,7 +237,7 @@ void pick_classes(const int32_t* scores, int32_t n_outputs, int32_t* classes) {
 
 }  // namespace
 
-void TREEATTN_KERNEL(const Program& program, const Block& block) {
+void TREEATTN_ISA::run_block(const Program& program, const Block& block) {
   for (size_t v = 0; v < program.n_outputs; ++v) {
     const Ints bias = Ints{} + program.bias[v];
     int32_t* scores = block.scores + v * kBlockRows;
@@ -256,13 +255,13 @@ void TREEATTN_KERNEL(const Program& program, const Block& block) {
   const Batch* batches = program.batches;
   const uint32_t* operands = program.operands;
   Lookups lookups = {program.sections, program.runs, program.lookups, program.tables};
-  for (size_t s = 0; s < program.n_stages; ++s) {
-    const Stage stage = program.stages[s];
-    slice(stage, program.n_verdicts, block, ahead);
-    operands = run_batches(batches, stage.n_batches, operands, block.masks, block.indices,
+  for (size_t s = 0; s < program.n_phases; ++s) {
+    const Phase phase = program.phases[s];
+    slice(phase, program.n_verdicts, block, ahead);
+    operands = run_batches(batches, phase.n_batches, operands, block.masks, block.indices,
                            std::make_index_sequence<kGateKinds>());
-    batches += stage.n_batches;
-    lookups = add_leaves(stage, lookups, program.n_outputs, block);
+    batches += phase.n_batches;
+    lookups = add_leaves(phase, lookups, program.n_outputs, block);
   }
   if (block.classes != nullptr) pick_classes(block.scores, program.n_outputs, block.classes);
 }

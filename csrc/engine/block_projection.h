@@ -5,14 +5,14 @@
 #pragma once
 
 #include "engine/program.h"
-#include "engine/vectors.h"
+#include "simd/bytes.h"
 
 namespace treeattn {
 namespace {
 
 // The vector form of `quantize` in model.h, before the offset is taken off. The rounding is checked
 // against x itself, since the product may have underflowed.
-TREEATTN_VECTOR_INLINE Words quantize(Floats x, const Input& input) {
+TREEATTN_INLINE Words quantize(Floats x, const ProjectedColumn& input) {
   const Ints reach = Ints{} + load<int32_t>(&input.reach);
   const Ints capped = min(Ints(x * input.scale), reach);
   Ints level = __builtin_convertvector(Floats(min(Words(capped), Words(reach) | 1u << 31)), Ints);
@@ -21,8 +21,8 @@ TREEATTN_VECTOR_INLINE Words quantize(Floats x, const Input& input) {
   return Words(x != x ? input.fill : level);
 }
 
-TREEATTN_VECTOR_INLINE void load_quarter(const float* const* rows, size_t column,
-                                         Words (&columns)[kQuad]) {
+TREEATTN_INLINE void load_quarter(const float* const* rows, size_t column,
+                                  Words (&columns)[kQuad]) {
   TREEATTN_UNROLL
   for (size_t i = 0; i < kQuad; ++i) {
     columns[i] = load_lanes([&](size_t lane) { return rows[4 * lane + i] + column; });
@@ -60,8 +60,7 @@ struct Terms {
   const Term* term;
 };
 
-TREEATTN_VECTOR_INLINE void sum_stretch(Terms& next, const Words (*levels)[2],
-                                        Halves (&sums)[kTile][2]) {
+TREEATTN_INLINE void sum_stretch(Terms& next, const Words (*levels)[2], Halves (&sums)[kTile][2]) {
   const Stretch& stretch = *next.stretch++;
   TREEATTN_UNROLL
   for (size_t j = 0; j < kTile; ++j) sums[j][0] = sums[j][1] = Halves(Words{} + stretch.start[j]);
@@ -77,8 +76,7 @@ TREEATTN_VECTOR_INLINE void sum_stretch(Terms& next, const Words (*levels)[2],
 }
 
 // `plane` is this group's part of the tile's first plane.
-TREEATTN_VECTOR_INLINE void store_bytes(const Tile& tile, const Words (&fields)[kTile],
-                                        uint8_t* plane) {
+TREEATTN_INLINE void store_bytes(const Tile& tile, const Words (&fields)[kTile], uint8_t* plane) {
   if (tile.field_bits == 4) {
     store(plane, fields[0] | fields[1] << 4);
     store(plane + kBlockRows, fields[2] | fields[3] << 4);
@@ -88,8 +86,8 @@ TREEATTN_VECTOR_INLINE void store_bytes(const Tile& tile, const Words (&fields)[
   for (size_t j = 0; j < kTile; ++j) store(plane + j * tile.field_bits / 8 * kBlockRows, fields[j]);
 }
 
-TREEATTN_VECTOR_INLINE void project_narrow(const Tile& tile, Terms& next, const Words (*levels)[2],
-                                           uint8_t* plane) {
+TREEATTN_INLINE void project_narrow(const Tile& tile, Terms& next, const Words (*levels)[2],
+                                    uint8_t* plane) {
   Halves sums[kTile][2];
   sum_stretch(next, levels, sums);
   Words fields[kTile];
@@ -102,8 +100,8 @@ TREEATTN_VECTOR_INLINE void project_narrow(const Tile& tile, Terms& next, const 
   store_bytes(tile, fields, plane);
 }
 
-TREEATTN_VECTOR_INLINE void project_wide(const Tile& tile, Terms& next, const Words (*levels)[2],
-                                         uint8_t* plane) {
+TREEATTN_INLINE void project_wide(const Tile& tile, Terms& next, const Words (*levels)[2],
+                                  uint8_t* plane) {
   Words totals[kTile][4];
   for (size_t i = 0; i < 4 * kTile; ++i) totals[i / 4][i % 4] = Words{} + tile.bias[i / 4];
   for (size_t s = 0; s < tile.n_stretches; ++s) {

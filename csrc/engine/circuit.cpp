@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "engine/bit_writer.h"
+#include "format/bit_writer.h"
 
 namespace treeattn {
 namespace {
@@ -62,7 +62,7 @@ Literal Circuit::add_gate(Gate gate) {
 
 // `z OR rest` is the complement of `NOT z AND NOT rest`, so each step is an AND of two literals.
 Literal Circuit::chain(std::vector<Link> links) {
-  // A sliced bit is copied even when it stands alone, since the next stage overwrites it.
+  // A sliced bit is copied even when it stands alone, since the next phase overwrites it.
   if (links.size() == 1 && links[0].z.mask >= kFirstFree) return links[0].z;
   if (links.size() == 1) links.push_back(links[0]);
   sort_runs(links);

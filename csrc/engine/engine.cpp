@@ -13,16 +13,16 @@
 #endif
 
 #include "engine/block_runner.h"
-#include "engine/forest.h"
 #include "engine/plan.h"
 #include "engine/row_reader.h"
 #include "engine/walker.h"
-#include "treeattn/isa.h"
+#include "format/forest.h"
+#include "simd/dispatch.h"
 
 namespace treeattn {
 namespace {
 
-constexpr size_t kFewestBlockRows = 4;  // fewer rows never repay a block, nor planning one
+constexpr size_t kMinBlockRows = 4;  // fewer rows never repay a block, nor planning one
 constexpr size_t kWalkedRows = 64;
 constexpr double kCyclesPerThread = 400e3;  // less work does not repay starting a thread
 
@@ -31,14 +31,6 @@ Model opened(const std::vector<uint8_t>& bytes) {
   const Status status = model.open(bytes.data(), bytes.size());
   if (status != Status::ok) throw std::invalid_argument(describe(status));
   return model;
-}
-
-BlockKernel kernel_for([[maybe_unused]] Isa isa) {
-#if defined(__x86_64__)
-  if (isa == Isa::avx512) return run_block_avx512;
-  if (isa == Isa::avx2) return run_block_avx2;
-#endif
-  return run_block_baseline;
 }
 
 size_t usable_cpus() {
@@ -77,7 +69,8 @@ void share_rows(size_t n_rows, size_t step, double cycles, int threads, MakeWork
 struct Engine::State {
   std::vector<uint8_t> bytes;
   Model model;
-  BlockKernel kernel = kernel_for(active_isa());
+  Isa isa = active_isa();
+  BlockKernel kernel = TREEATTN_ON(isa, run_block);
   Forest forest;
   Walker walker{forest};
   std::vector<Span> spans = spans_read(forest);
@@ -120,7 +113,7 @@ struct Engine::State {
   // walking the rows is faster.
   template <typename Take>
   bool run_blocks(const Rows& rows, bool classes, int threads, Take take) const {
-    if (rows.count < kFewestBlockRows || model.n_slots > Plan::kMaxSlots) return false;
+    if (rows.count < kMinBlockRows || model.n_slots > Plan::kMaxSlots) return false;
     std::call_once(planned, [this] { plan.emplace(forest); });
     const double cycles = (rows.count + kBlockRows - 1) / kBlockRows * plan->cycles();
     if (cycles > rows.count * walker.cycles()) return false;

@@ -1,8 +1,8 @@
 // Floats as unsigned keys, so that every condition on a column is a range of keys.
 #pragma once
 
-#include "engine/forest.h"
 #include "engine/program.h"
+#include "format/forest.h"
 #include "treeattn/model.h"
 
 namespace treeattn {

@@ -11,7 +11,7 @@ Program Plan::program() const {
   const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
   return {{quads.data(), tiles.data(), stretches.data(), terms.data(), size(quads), size(tiles)},
           comparisons.data(),
-          stages.data(),
+          phases.data(),
           circuit.batches.data(),
           circuit.operands.data(),
           sections.data(),
@@ -21,7 +21,7 @@ Program Plan::program() const {
           bias.data(),
           size(comparisons),
           n_verdicts(),
-          size(stages),
+          size(phases),
           size(bias)};
 }
 
@@ -30,15 +30,15 @@ uint32_t Plan::n_verdicts() const { return (comparisons.size() + 31) / 32 * kWin
 double Plan::cycles() const {
   const double per_output =
       100.0 + 10.0 * lookups.size() + 20.0 * runs.size() + 64.0 * sections.size();
-  const double per_row = 3.0 * stages.size() + 5.0 * comparisons.size() + 2.5 * quads.size() +
+  const double per_row = 3.0 * phases.size() + 5.0 * comparisons.size() + 2.5 * quads.size() +
                          0.5 * tiles.size() + 0.15 * terms.size();
   return 2.0 * circuit.operands.size() + bias.size() * per_output + kBlockRows * per_row;
 }
 
-void Plan::add_stage(Stage stage) {
-  stage.needed_bytes = circuit.sliced_bytes_read();
-  stage.n_batches = circuit.batch_gates();
-  stages.push_back(stage);
+void Plan::add_phase(Phase phase) {
+  phase.needed_bytes = circuit.sliced_bytes_read();
+  phase.n_batches = circuit.batch_gates();
+  phases.push_back(phase);
 }
 
 }  // namespace treeattn

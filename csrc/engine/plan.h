@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "engine/circuit.h"
-#include "engine/forest.h"
 #include "engine/program.h"
+#include "format/forest.h"
 
 namespace treeattn {
 
@@ -20,9 +20,9 @@ struct Plan {
   std::vector<Term> terms;
   std::vector<Comparison> comparisons;
   Circuit circuit;
-  std::vector<Stage> stages;
+  std::vector<Phase> phases;
   std::vector<Section> sections;
-  std::vector<Run> runs;
+  std::vector<ByteSum> runs;
   std::vector<uint32_t> lookups;
   std::vector<uint8_t> tables;
   std::vector<int32_t> bias;
@@ -37,8 +37,8 @@ struct Plan {
   // About how many cycles a block takes with 32-byte vectors.
   double cycles() const;
 
-  // Adds a stage, with the gates that were built since the stage before.
-  void add_stage(Stage stage);
+  // Adds a phase, with the gates that were built since the phase before.
+  void add_phase(Phase phase);
 };
 
 // A projection, clamped to the range of its thresholds and counted from the bottom of that range.
@@ -49,10 +49,10 @@ struct Field {
 
 std::vector<Field> plan_projection(const Forest& forest, Plan& plan);
 
-// Adds the projection and the stages that slice keys. Returns each condition's mask.
+// Adds the projection and the phases that slice keys. Returns each condition's mask.
 std::vector<Literal> plan_conditions(const Forest& forest, Plan& plan);
 
-// Adds the stages that walk the trees and sum their leaves.
+// Adds the phases that walk the trees and sum their leaves.
 void plan_trees(const Forest& forest, const std::vector<Literal>& conditions, Plan& plan);
 
 // Up to four path bits, and for each output the 16 values that they choose from.
@@ -61,7 +61,7 @@ struct Piece {
   uint32_t factor = 0;          // which divides all values
 };
 
-// Adds a stage that sums the pieces, whose indices the latest gates wrote in this order.
+// Adds a phase that sums the pieces, whose indices the latest gates wrote in this order.
 void plan_sums(std::vector<Piece> pieces, Plan& plan);
 
 }  // namespace treeattn

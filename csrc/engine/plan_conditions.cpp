@@ -1,4 +1,4 @@
-// The first stages of a program: from rows to one mask for each condition.
+// The first phases of a program: from rows to one mask for each condition.
 #include <algorithm>
 #include <map>
 
@@ -34,18 +34,18 @@ class Ladder {
 // through a row's keys, its verdicts or its planes.
 using Features = std::map<std::pair<uint32_t, uint32_t>, std::vector<uint32_t>>;
 
-// Takes the columns that need no more comparisons than stages, and returns their verdicts.
+// Takes the columns that need no more comparisons than phases, and returns their verdicts.
 Features plan_comparisons(const Forest& forest, Features& columns, Plan& plan) {
   Features verdicts;
   const auto column = [](const auto& feature) { return feature.first.first / 32; };
   for (auto begin = columns.begin(), end = begin; begin != columns.end(); begin = end) {
     const uint32_t first = column(*begin);
-    size_t layers = 0, stages = 0;
+    size_t layers = 0, phases = 0;
     for (uint32_t sliced = 0; end != columns.end() && column(*end) < first + kWindow; ++end) {
       layers = std::max(layers, end->second.size());
-      if (column(*end) >= sliced) ++stages, sliced = column(*end) + kQuad;
+      if (column(*end) >= sliced) ++phases, sliced = column(*end) + kQuad;
     }
-    if (layers > stages) continue;
+    if (layers > phases) continue;
     const size_t earlier = plan.comparisons.size();
     plan.comparisons.resize(earlier + layers, {{}, {}, first});
     for (auto feature = begin; feature != end; ++feature) {
@@ -123,19 +123,19 @@ struct ConditionPlanner {
     results[condition] = plan.circuit.chain({{{mask, true}, true}});
   }
 
-  void add_stages(Stage::Source source, const Features& features) {
-    // Verdicts have no room past a row's end, so their stages are aligned.
-    const uint32_t unit = source == Stage::kProjected ? 8 : 32;
-    const uint32_t alignment = source == Stage::kCompared ? 128 : unit;
+  void add_stages(Phase::Source source, const Features& features) {
+    // Verdicts have no room past a row's end, so their phases are aligned.
+    const uint32_t unit = source == Phase::kProjected ? 8 : 32;
+    const uint32_t alignment = source == Phase::kCompared ? 128 : unit;
     for (auto feature = features.begin(); feature != features.end();) {
       const uint32_t start = feature->first.first / alignment * alignment;
       for (; feature != features.end() && feature->first.second <= start + 128; ++feature) {
         const uint32_t first_mask = kFirstSliced + feature->first.first - start;
-        if (source == Stage::kColumns) column(first_mask, feature->second);
-        if (source == Stage::kCompared) verdict(first_mask, feature->second[0]);
-        if (source == Stage::kProjected) projection(first_mask, feature->second);
+        if (source == Phase::kColumns) column(first_mask, feature->second);
+        if (source == Phase::kCompared) verdict(first_mask, feature->second[0]);
+        if (source == Phase::kProjected) projection(first_mask, feature->second);
       }
-      plan.add_stage({source, start / unit, 0, 0, 0, 0, 0});
+      plan.add_phase({source, start / unit, 0, 0, 0, 0, 0});
     }
   }
 };
@@ -156,10 +156,10 @@ std::vector<Literal> plan_conditions(const Forest& forest, Plan& plan) {
     }
   }
   if (forest.n_columns >= kWideRow) {
-    planner.add_stages(Stage::kCompared, plan_comparisons(forest, columns, plan));
+    planner.add_stages(Phase::kCompared, plan_comparisons(forest, columns, plan));
   }
-  planner.add_stages(Stage::kColumns, columns);
-  planner.add_stages(Stage::kProjected, projected);
+  planner.add_stages(Phase::kColumns, columns);
+  planner.add_stages(Phase::kProjected, projected);
   return planner.results;
 }
 

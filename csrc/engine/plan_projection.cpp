@@ -4,8 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "engine/bit_writer.h"
 #include "engine/plan.h"
+#include "format/bit_writer.h"
 
 namespace treeattn {
 namespace {

@@ -21,7 +21,7 @@ struct Digit {
 struct Schedule {
   uint32_t digit_bits;
   std::vector<Digit> digits;
-  std::vector<Run> runs;
+  std::vector<ByteSum> runs;
   std::vector<Section> sections;
 
   Schedule(const std::vector<Piece>& pieces, const std::vector<uint64_t>& ranges, uint32_t bits,
@@ -97,7 +97,7 @@ void plan_sums(std::vector<Piece> pieces, Plan& plan) {
   plan.sections.insert(plan.sections.end(), best.sections.begin(), best.sections.end());
   const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
   plan.n_indices = std::max(plan.n_indices, size(pieces));
-  plan.add_stage({Stage::kNone, 0, 0, 0, size(best.sections), size(best.runs), size(best.digits)});
+  plan.add_phase({Phase::kNone, 0, 0, 0, size(best.sections), size(best.runs), size(best.digits)});
 }
 
 }  // namespace treeattn

@@ -1,4 +1,4 @@
-// The later stages of a program: from the conditions' masks to the path bits of every tree.
+// The later phases of a program: from the conditions' masks to the path bits of every tree.
 //
 // A tree is cut into fragments of up to four levels. Where a fragment goes on into another, it
 // gives the value of that one's leftmost leaf, and the lower one adds the difference; rows that do
@@ -17,7 +17,7 @@ constexpr size_t kPiecesPerStage = 96;
 
 using Path = std::array<Literal, kLevels>;  // the turn taken at each level, set for right
 
-// Gathers fragments into pieces, and pieces into stages.
+// Gathers fragments into pieces, and pieces into phases.
 class Packer {
  public:
   explicit Packer(Plan& plan) : plan_(plan) {}

@@ -11,6 +11,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "simd/dispatch.h"
+
 namespace treeattn {
 
 inline constexpr size_t kBlockRows = 512;
@@ -38,7 +40,7 @@ struct Batch {
 };
 
 // Lookups whose sum fits in a byte, and what that sum is multiplied by.
-struct Run {
+struct ByteSum {
   uint32_t n_lookups;
   uint32_t factor;  // in both halves
 };
@@ -48,9 +50,9 @@ struct Section {
   uint32_t n_runs, shift;
 };
 
-// A stage may slice four columns, four verdicts or 16 planes, then runs gates, then adds sections
-// to the scores. Its parts follow those of the stage before in the program's arrays.
-struct Stage {
+// A phase may slice four columns, four verdicts or 16 planes, then runs gates, then adds sections
+// to the scores. Its parts follow those of the phase before in the program's arrays.
+struct Phase {
   enum Source : uint32_t { kNone, kColumns, kCompared, kProjected };
 
   Source source;
@@ -60,7 +62,7 @@ struct Stage {
 };
 
 // A column that the projection reads. Its levels here still include the offset.
-struct Input {
+struct ProjectedColumn {
   float scale, step;  // 2^exponent and its inverse
   float reach;        // a size beyond which every scaled value is clamped
   int32_t low, high, fill;
@@ -68,7 +70,7 @@ struct Input {
 
 // Its levels become two pairs of unsigned bytes.
 struct Quad {
-  Input inputs[kQuad];
+  ProjectedColumn inputs[kQuad];
   uint32_t centres[2];  // what moves a word of two rows' pairs into that range
   uint32_t first_column, n_pairs;
 };
@@ -117,15 +119,15 @@ struct Comparison {
 struct Program {
   ProjectionProgram projection;
   const Comparison* comparisons;
-  const Stage* stages;
+  const Phase* phases;
   const Batch* batches;
   const uint32_t* operands;
   const Section* sections;
-  const Run* runs;
+  const ByteSum* runs;
   const uint32_t* lookups;  // offsets into the indices
-  const uint8_t* tables;    // for each stage, [outputs, lookups, 16]
+  const uint8_t* tables;    // for each phase, [outputs, lookups, 16]
   const int32_t* bias;
-  uint32_t n_comparisons, n_verdicts, n_stages, n_outputs;
+  uint32_t n_comparisons, n_verdicts, n_phases, n_outputs;
 };
 
 // One block's input and memory. All but the rows is aligned to 64 bytes.
@@ -143,8 +145,6 @@ struct Block {
 
 using BlockKernel = void (*)(const Program&, const Block&);
 
-void run_block_baseline(const Program& program, const Block& block);
-void run_block_avx2(const Program& program, const Block& block);
-void run_block_avx512(const Program& program, const Block& block);
+TREEATTN_FOR_EACH_ISA(void run_block(const Program& program, const Block& block);)
 
 }  // namespace treeattn

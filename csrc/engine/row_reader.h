@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/forest.h"
+#include "format/forest.h"
 #include "treeattn/engine.h"
 
 namespace treeattn {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/forest.h"
+#include "format/forest.h"
 
 namespace treeattn {
 

@@ -18,13 +18,13 @@ struct Belief {
 
 // P(win | y), P(tie | y) and P(lose | y) of the negated input against the boundary.
 template <class N>
-struct Slot {
+struct SoftSlot {
   Belief<N> negate, boundary;
   N win[2], tie[2], lose[2];
 };
 
 template <class N>
-TREEATTN_INLINE Slot<N> make_slot(const Belief<N>& n, const Belief<N>& b) {
+TREEATTN_INLINE SoftSlot<N> make_slot(const Belief<N>& n, const Belief<N>& b) {
   return {n,
           b,
           {n.yes * b.no, n.no * b.no},
@@ -39,14 +39,15 @@ TREEATTN_INLINE N expect(const N (&given)[2], const Belief<N>& y) {
 
 // One step of the chain. It starts at the last slot, with a `rest` that is certainly true.
 template <class N>
-TREEATTN_INLINE Belief<N> compare(const Slot<N>& slot, const Belief<N>& y, const Belief<N>& rest) {
+TREEATTN_INLINE Belief<N> compare(const SoftSlot<N>& slot, const Belief<N>& y,
+                                  const Belief<N>& rest) {
   const N tie = expect(slot.tie, y);
   return {expect(slot.lose, y) + tie * rest.no, expect(slot.win, y) + tie * rest.yes};
 }
 
 // The true half of `compare` alone: a third of the work, with absolute precision only.
 template <class N>
-TREEATTN_INLINE N compare_yes(const Slot<N>& slot, const N& y, const N& rest) {
+TREEATTN_INLINE N compare_yes(const SoftSlot<N>& slot, const N& y, const N& rest) {
   const N win = slot.win[0] + (slot.win[1] - slot.win[0]) * y;
   const N tie = slot.tie[0] + (slot.tie[1] - slot.tie[0]) * y;
   return win + tie * rest;
@@ -61,8 +62,8 @@ struct Moments {
 // Takes the gradient of a slot's verdict, from the first slot to the last. Replaces it with the
 // gradient of `rest`, and returns that of `y`.
 template <class N>
-TREEATTN_INLINE N compare_backward(const Slot<N>& slot, const Belief<N>& y, const Belief<N>& rest,
-                                   N& grad, Moments<N>& moments) {
+TREEATTN_INLINE N compare_backward(const SoftSlot<N>& slot, const Belief<N>& y,
+                                   const Belief<N>& rest, N& grad, Moments<N>& moments) {
   const N no = grad * rest.no, yes = grad * rest.yes;
   moments.at[0][0] = moments.at[0][0] + y.no * no;
   moments.at[0][1] = moments.at[0][1] + y.no * yes;
@@ -74,13 +75,13 @@ TREEATTN_INLINE N compare_backward(const Slot<N>& slot, const Belief<N>& y, cons
 }
 
 template <class N>
-TREEATTN_INLINE N negate_logit_gradient(const Slot<N>& slot, const Moments<N>& m) {
+TREEATTN_INLINE N negate_logit_gradient(const SoftSlot<N>& slot, const Moments<N>& m) {
   const Belief<N>&n = slot.negate, &b = slot.boundary;
   return n.no * n.yes * (b.no * (m.at[0][0] - m.at[1][0]) + b.yes * (m.at[0][1] - m.at[1][1]));
 }
 
 template <class N>
-TREEATTN_INLINE N boundary_logit_gradient(const Slot<N>& slot, const Moments<N>& m) {
+TREEATTN_INLINE N boundary_logit_gradient(const SoftSlot<N>& slot, const Moments<N>& m) {
   const Belief<N>&n = slot.negate, &b = slot.boundary;
   return -(b.no * b.yes * (n.no * (m.at[1][0] + m.at[0][1]) + n.yes * (m.at[0][0] + m.at[1][1])));
 }

@@ -11,20 +11,20 @@ __version__ = "0.1.0"
 _SUBMODULES = ("functional", "logic", "ops", "reference")
 _HOMES = {
     "Codes": "treeattn.codes",
-    "Thresholds": "treeattn.thresholds",
-    "TreeAttention": "treeattn.layer",
-    "WithLoss": "treeattn.with_loss",
+    "Thresholds": "treeattn.nn.thresholds",
+    "TreeAttention": "treeattn.nn.tree_attention",
+    "WithLoss": "treeattn.nn.with_loss",
     "TreeAttentionClassifier": "treeattn.tabular.estimators",
     "TreeAttentionRegressor": "treeattn.tabular.estimators",
-    "anneal": "treeattn.networks",
-    "calibrate": "treeattn.networks",
-    "fit": "treeattn.training.fitting",
-    "harden": "treeattn.networks",
-    "harden_network": "treeattn.networks",
+    "anneal": "treeattn.nn.schedule",
+    "calibrate": "treeattn.nn.schedule",
+    "fit": "treeattn.train.fit",
+    "harden": "treeattn.hardening.network",
+    "harden_network": "treeattn.hardening.modules",
     "Model": "treeattn.model",
     "get_include": "treeattn.model",
     "fit_function": "treeattn.boolean.fit",
-    "read_function": "treeattn.data.function_files",
+    "read_function": "treeattn.io.function_files",
 }
 
 __all__ = [*_SUBMODULES, *_HOMES]
@@ -37,25 +37,24 @@ if TYPE_CHECKING:
     from treeattn import reference as reference
     from treeattn.boolean.fit import fit_function as fit_function
     from treeattn.codes import Codes as Codes
-    from treeattn.data.function_files import read_function as read_function
-    from treeattn.layer import TreeAttention as TreeAttention
+    from treeattn.hardening.modules import harden_network as harden_network
+    from treeattn.hardening.network import harden as harden
+    from treeattn.io.function_files import read_function as read_function
     from treeattn.model import Model as Model
     from treeattn.model import get_include as get_include
-    from treeattn.networks import anneal as anneal
-    from treeattn.networks import calibrate as calibrate
-    from treeattn.networks import harden as harden
-    from treeattn.networks import harden_network as harden_network
+    from treeattn.nn.schedule import anneal as anneal
+    from treeattn.nn.schedule import calibrate as calibrate
+    from treeattn.nn.thresholds import Thresholds as Thresholds
+    from treeattn.nn.tree_attention import TreeAttention as TreeAttention
+    from treeattn.nn.with_loss import WithLoss as WithLoss
     from treeattn.tabular.estimators import TreeAttentionClassifier as TreeAttentionClassifier
     from treeattn.tabular.estimators import TreeAttentionRegressor as TreeAttentionRegressor
-    from treeattn.thresholds import Thresholds as Thresholds
-    from treeattn.training.fitting import fit as fit
-    from treeattn.with_loss import WithLoss as WithLoss
+    from treeattn.train.fit import fit as fit
 
     # The compiled modules.
     _C: Any
-    _boolean: Any
     _engine: Any
-    _polish: Any
+    _refine: Any
 else:
 
     def __getattr__(name: str) -> Any:

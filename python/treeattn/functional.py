@@ -98,7 +98,7 @@ def fused_loss(
     sharpness: float,
     balance: float,
 ) -> Tensor:
-    """The mean of one of `treeattn.losses`, plus `balance` times the imbalance, in one native call.
+    """The mean of one of `nn.losses`, plus `balance` times the imbalance, in one native call.
 
     `trees` is select, negate, boundary and leaves, in float32 and eager on the CPU. Labels as the
     target mean classes.

@@ -5,6 +5,7 @@ works under `torch.func`.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -14,9 +15,12 @@ from treeattn import _C, _engine
 
 native = torch.ops.treeattn
 
-# glibc returns freed memory to the system, and then pays for each page again on the next training
-# step, until it has seen a block as large as the step's buffers. This one is never touched.
-torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc returns freed memory to the system, and then pays for each page again on the next
+    training step, until it has seen a block as large as the step's buffers."""
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")  # never touched
 
 
 def library_path() -> str:
@@ -204,7 +208,8 @@ class _EagerTree(torch.autograd.Function):
         *tensors, mean, join, coarse, variance, keep = arguments
         ctx.switches = (mean, join, coarse, variance)
         ctx.x_columns = 0 if carrier is None else carrier.shape[1]
-        keep = keep and any(ctx.needs_input_grad)
+        if keep := keep and any(ctx.needs_input_grad):
+            keep_freed_memory()
         out, share, memo = native._eager_tree.default(*tensors, *ctx.switches, keep)
         ctx.save_for_backward(*tensors, memo)
         return out, share
@@ -221,7 +226,8 @@ class _EagerLoss(torch.autograd.Function):
         *tensors, weight, values, sharpness, balance, keep = arguments
         ctx.switches = (values, sharpness)
         ctx.x_columns = 0 if carrier is None else carrier.shape[1]
-        keep = keep and any(ctx.needs_input_grad)
+        if keep := keep and any(ctx.needs_input_grad):
+            keep_freed_memory()
         loss, *kept = native._eager_loss.default(*tensors, weight, *ctx.switches, balance, keep)
         ctx.save_for_backward(*tensors, *kept)
         return loss

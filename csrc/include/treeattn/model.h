@@ -70,17 +70,17 @@ struct Slot {
   bool boundary;  // AND if set, else OR
 };
 
-TREEATTN_INLINE uint32_t float_bits(float value) {
+TREEATTN_PORTABLE uint32_t float_bits(float value) {
   uint32_t bits = 0;
   memcpy(&bits, &value, sizeof bits);
   return bits;
 }
 
-TREEATTN_INLINE constexpr bool is_nan(uint32_t bits) { return bits << 1 > 0xff000000u; }
+TREEATTN_PORTABLE constexpr bool is_nan(uint32_t bits) { return bits << 1 > 0xff000000u; }
 
 // 2 * floor(x / 2^exponent), plus 1 if that dropped a fraction, for the float x with these bits.
 // Exact up to 2^27 in size and saturated beyond; an infinity counts as 2^128. exponent >= -149.
-TREEATTN_INLINE constexpr int32_t halves(uint32_t bits, int32_t exponent) {
+TREEATTN_PORTABLE constexpr int32_t halves(uint32_t bits, int32_t exponent) {
   const int32_t biased = static_cast<int32_t>(bits >> 23 & 0xff);
   const int32_t mantissa = static_cast<int32_t>((bits & 0x7fffff) | (biased ? 0x800000 : 0));
   const int32_t drop = exponent + 150 - (biased ? biased : 1);
@@ -95,8 +95,8 @@ TREEATTN_INLINE constexpr int32_t halves(uint32_t bits, int32_t exponent) {
 }
 
 // A column's value as a projection reads it.
-TREEATTN_INLINE constexpr int32_t quantize(uint32_t bits, int32_t exponent, int32_t offset,
-                                           int32_t fill) {
+TREEATTN_PORTABLE constexpr int32_t quantize(uint32_t bits, int32_t exponent, int32_t offset,
+                                             int32_t fill) {
   if (bits << 1 >= 0xff000000u) return is_nan(bits) ? fill : bits >> 31 ? -127 : 127;
   const int32_t level = (halves(bits, -exponent) >> 1) - offset;
   return level < -127 ? -127 : level > 127 ? 127 : level;
@@ -121,7 +121,7 @@ struct ConditionTable {
     steps = in.array(shared ? size : count);
   }
 
-  TREEATTN_INLINE constexpr Condition at(const uint8_t* data, Kind kind, uint32_t index) const {
+  TREEATTN_PORTABLE constexpr Condition at(const uint8_t* data, Kind kind, uint32_t index) const {
     const uint32_t group = index / size, member = index % size;
     const uint32_t mantissa = start.at(data, group) + steps.at(data, shared ? member : index);
     return {kind, feature.at(data, group), static_cast<int32_t>(mantissa),
@@ -159,7 +159,7 @@ struct Model {
   }
 
   // Writes the row's n_outputs scores, using `projected` for its n_projections features.
-  TREEATTN_INLINE void score(const float* row, int32_t* scores, int32_t* projected) const {
+  TREEATTN_PORTABLE void score(const float* row, int32_t* scores, int32_t* projected) const {
     project(row, projected);
     for (uint32_t v = 0; v < n_outputs; ++v) scores[v] = bias.signed_at(data, v);
     for (uint32_t tree = 0; tree < n_trees; ++tree) {
@@ -169,7 +169,7 @@ struct Model {
   }
 
   // The first highest score, or for a single score 1 if it is above 0.
-  TREEATTN_INLINE uint32_t best_class(const int32_t* scores) const {
+  TREEATTN_PORTABLE uint32_t best_class(const int32_t* scores) const {
     uint32_t best = 0;
     for (uint32_t v = 1; v < n_outputs; ++v) best = scores[v] > scores[best] ? v : best;
     return n_outputs == 1 ? scores[0] > 0 : best;
@@ -195,7 +195,7 @@ struct Model {
     return result;
   }
 
-  TREEATTN_INLINE void project(const float* row, int32_t* projected) const {
+  TREEATTN_PORTABLE void project(const float* row, int32_t* projected) const {
     for (uint32_t p = 0; p < n_projections; ++p) projected[p] = projection_bias.signed_at(data, p);
     for (uint32_t i = 0; i < n_inputs; ++i) {
       const int32_t level =
@@ -207,7 +207,7 @@ struct Model {
   }
 
   // The leaf that the row reaches in a tree, counted over all trees. Call `project` first.
-  TREEATTN_INLINE uint32_t walk(uint32_t tree, const float* row, const int32_t* projected) const {
+  TREEATTN_PORTABLE uint32_t walk(uint32_t tree, const float* row, const int32_t* projected) const {
     for (uint32_t place = tree;;) {
       const uint32_t node = inner.rank(data, place);
       if (!inner.test(data, place)) return place - node;
@@ -215,12 +215,12 @@ struct Model {
     }
   }
 
-  TREEATTN_INLINE constexpr Slot slot(uint32_t index) const {
+  TREEATTN_PORTABLE constexpr Slot slot(uint32_t index) const {
     const uint32_t bits = slots.at(data, index);
     return {bits >> 2, (bits & 2) != 0, (bits & 1) != 0};
   }
 
-  TREEATTN_INLINE constexpr Condition condition(uint32_t index) const {
+  TREEATTN_PORTABLE constexpr Condition condition(uint32_t index) const {
     if (index < tables[kAbove].count) return tables[kAbove].at(data, kAbove, index);
     index -= tables[kAbove].count;
     if (index < tables[kEquals].count) return tables[kEquals].at(data, kEquals, index);
@@ -232,7 +232,7 @@ struct Model {
   }
 
  private:
-  TREEATTN_INLINE static bool holds(Condition c, const float* row, const int32_t* projected) {
+  TREEATTN_PORTABLE static bool holds(Condition c, const float* row, const int32_t* projected) {
     if (c.kind == kProjected) return projected[c.feature] > c.mantissa;
     const uint32_t bits = float_bits(row[c.feature]);
     if (is_nan(bits)) return c.if_missing;
@@ -240,7 +240,8 @@ struct Model {
     return c.kind == kAbove ? excess > 0 : c.kind == kEquals && excess == 0;
   }
 
-  TREEATTN_INLINE bool goes_right(uint32_t node, const float* row, const int32_t* projected) const {
+  TREEATTN_PORTABLE bool goes_right(uint32_t node, const float* row,
+                                    const int32_t* projected) const {
     for (uint32_t index = node;; index = n_nodes + chained.rank(data, index)) {
       const Slot step = slot(index);
       const bool z = holds(condition(step.condition), row, projected) != step.negate;

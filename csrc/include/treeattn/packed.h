@@ -9,20 +9,20 @@
 #include <stdint.h>
 
 #if defined(__CUDACC__)
-#define TREEATTN_INLINE __host__ __device__ inline
+#define TREEATTN_PORTABLE __host__ __device__ inline
 #else
-#define TREEATTN_INLINE inline
+#define TREEATTN_PORTABLE inline
 #endif
 
 namespace treeattn {
 
-TREEATTN_INLINE constexpr uint32_t load32(const uint8_t* at) {
+TREEATTN_PORTABLE constexpr uint32_t load32(const uint8_t* at) {
   return uint32_t{at[0]} | uint32_t{at[1]} << 8 | uint32_t{at[2]} << 16 | uint32_t{at[3]} << 24;
 }
 
 // `width` is at most 32.
-TREEATTN_INLINE constexpr uint32_t load_bits(const uint8_t* data, uint32_t position,
-                                             uint32_t width) {
+TREEATTN_PORTABLE constexpr uint32_t load_bits(const uint8_t* data, uint32_t position,
+                                               uint32_t width) {
   if (width == 0) return 0;
   const uint8_t* at = data + position / 8;
   uint32_t bits = load32(at) >> position % 8;
@@ -30,7 +30,7 @@ TREEATTN_INLINE constexpr uint32_t load_bits(const uint8_t* data, uint32_t posit
   return bits & 0xffffffffu >> (32 - width);
 }
 
-TREEATTN_INLINE constexpr uint32_t count_ones(uint32_t bits) {
+TREEATTN_PORTABLE constexpr uint32_t count_ones(uint32_t bits) {
   bits -= bits >> 1 & 0x55555555u;
   bits = (bits & 0x33333333u) + (bits >> 2 & 0x33333333u);
   return ((bits + (bits >> 4)) & 0x0f0f0f0fu) * 0x01010101u >> 24;
@@ -51,17 +51,17 @@ struct Packed {
   uint32_t position = 0, base = 0;
   uint8_t width = 0, slope = 0;
 
-  TREEATTN_INLINE constexpr uint32_t at(const uint8_t* data, uint32_t i) const {
+  TREEATTN_PORTABLE constexpr uint32_t at(const uint8_t* data, uint32_t i) const {
     return base + slope * i + load_bits(data, position + i * width, width);
   }
 
-  TREEATTN_INLINE constexpr int32_t signed_at(const uint8_t* data, uint32_t i) const {
+  TREEATTN_PORTABLE constexpr int32_t signed_at(const uint8_t* data, uint32_t i) const {
     return static_cast<int32_t>(at(data, i));
   }
 
   // Adds `factor` times a row of the array, read as a matrix of `length` columns, to `sums`.
-  TREEATTN_INLINE void add_row(const uint8_t* data, uint32_t row, uint32_t length, int32_t factor,
-                               int32_t* sums) const {
+  TREEATTN_PORTABLE void add_row(const uint8_t* data, uint32_t row, uint32_t length, int32_t factor,
+                                 int32_t* sums) const {
     for (uint32_t i = 0; i < length; ++i) sums[i] += factor * signed_at(data, row * length + i);
   }
 
@@ -156,14 +156,14 @@ struct Links {
     ranks = in.array((stored + kBlock - 1) / kBlock);
   }
 
-  TREEATTN_INLINE constexpr bool test(const uint8_t* data, uint32_t place) const {
+  TREEATTN_PORTABLE constexpr bool test(const uint8_t* data, uint32_t place) const {
     if (place < leading) return true;
     const uint32_t i = place - leading;
     return i < stored && (data[(position + i) / 8] >> (position + i) % 8 & 1);
   }
 
   // The number of set flags before a place.
-  TREEATTN_INLINE constexpr uint32_t rank(const uint8_t* data, uint32_t place) const {
+  TREEATTN_PORTABLE constexpr uint32_t rank(const uint8_t* data, uint32_t place) const {
     if (place < leading) return place;
     const uint32_t i = place - leading;
     if (i >= stored) return total;

@@ -1,29 +1,29 @@
 // The attention as an output. It adds logarithms, which cannot underflow however deep the tree is.
 #pragma once
 
-#include "kernels/cpu/sink.h"
+#include "kernels/cpu/read_stage.h"
 
 namespace treeattn::cpu {
 namespace {
 
-class Attention final : public Sink {
+class Attention final : public ReadStage {
  public:
   Attention(const Problem<Real>& p, const Outputs<Real>* outputs, const Gradients<Real>* grads)
       : p_(p), nodes_(p.n_nodes()), outputs_(outputs), grads_(grads), heap_(2 * nodes_ + 1) {}
 
   void begin(const Group& group) override { group_ = group; }
 
-  void take(const Tile& tile, Source& source, Redo& redo) override {
+  void take(const Tile& tile, GateStage& gate, Underflows& fallback) override {
     for (int64_t t = 0; t < group_.trees; ++t) {
       for (int64_t s = 0; s < tile.strips; ++s) {
         const Strip strip(tile, s);
-        const Forks forks(source.branches, t * nodes_, strip);
+        const Forks forks(gate.branches, t * nodes_, strip);
         Band lowest = all(1);
         for (int64_t n = 0; n < nodes_; ++n)
           lowest = min(forks.left(n), min(forks.right(n), lowest));
         const Lanes small = strip.below(lowest, kSmallestTrusted<Real>);
-        if (small.any()) strip.note(small, redo[t]);
-        grads_ ? backward(strip, t, forks, small, {source.grad, t * nodes_, strip})
+        if (small.any()) strip.note(small, fallback[t]);
+        grads_ ? backward(strip, t, forks, small, {gate.grad, t * nodes_, strip})
                : forward(strip, t, forks);
       }
     }

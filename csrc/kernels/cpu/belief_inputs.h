@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/inputs.h"
-#include "kernels/cpu/vec_math.h"
+#include "simd/math.h"
 
 namespace treeattn::cpu {
 namespace {
@@ -27,12 +27,12 @@ TREEATTN_INLINE Belief<Band> beliefs_at(const Problem<Real>& p, int64_t row, int
 
 class BeliefGradient final : public InputGradient {
  public:
-  BeliefGradient(const Problem<Real>& p, const Plan& plan, Range tiles, Real* grad_x)
+  BeliefGradient(const Problem<Real>& p, const Tiling& tiling, Range tiles, Real* grad_x)
       : p_(p),
         grad_x_(grad_x),
         vectors_(ceil_div(p.inputs, kLanes)),
-        rows_(plan.rows_of(tiles)),
-        selection_(vectors_, plan.largest.slot_vectors * kLanes),
+        rows_(tiling.rows_of(tiles)),
+        selection_(vectors_, tiling.largest.slot_vectors * kLanes),
         block_(kBlockRows, kSlots),
         sums_(rows_.end - rows_.begin, vectors_) {
     sums_.fill(0);
@@ -98,14 +98,14 @@ class BeliefGradient final : public InputGradient {
 
 class BeliefInputs final : public Inputs {
  public:
-  BeliefInputs(const Problem<Real>& p, const Plan& plan, const Threads& threads)
+  BeliefInputs(const Problem<Real>& p, const Tiling& tiling, const Threads& threads)
       : p_(p),
-        plan_(plan),
+        tiling_(tiling),
         vectors_(round_up(ceil_div(p.inputs, kLanes), kBand)),
         yes_(round_up(p.rows, kLanes), vectors_),
-        no_(plan.tiles),
-        columns_(plan.tiles) {
-    for_each_piece(plan, kLanes, threads, [&](const Tile& tile, int64_t piece) {
+        no_(tiling.tiles),
+        columns_(tiling.tiles) {
+    for_each_piece(tiling, kLanes, threads, [&](const Tile& tile, int64_t piece) {
       [[maybe_unused]] const FlushSubnormals flush;
       const Range rows = part_of(tile.padded_rows(), piece, kLanes);
       for (int64_t r = tile.first_row + rows.begin; r < tile.first_row + rows.end; ++r)
@@ -139,11 +139,11 @@ class BeliefInputs final : public Inputs {
 
   std::unique_ptr<InputGradient> gradient(Range tiles,
                                           const Gradients<Real>& grads) const override {
-    return std::make_unique<BeliefGradient>(p_, plan_, tiles, grads.x);
+    return std::make_unique<BeliefGradient>(p_, tiling_, tiles, grads.x);
   }
 
   std::unique_ptr<Heads> heads() const override {
-    return std::make_unique<Heads>(p_, plan_,
+    return std::make_unique<Heads>(p_, tiling_,
                                    [this](const Tile& t) -> const Plane& { return columns(t); });
   }
 
@@ -192,7 +192,7 @@ class BeliefInputs final : public Inputs {
   }
 
   const Problem<Real>& p_;
-  const Plan& plan_;
+  const Tiling& tiling_;
   const int64_t vectors_;
   const Plane yes_;  // [row][input]
   mutable std::vector<Lazy> no_, columns_;

@@ -11,30 +11,30 @@ namespace {
 
 class CertainInputs final : public Inputs {
  public:
-  CertainInputs(const Problem<Real>& p, const Plan& plan, bool backward, const Threads& threads)
+  CertainInputs(const Problem<Real>& p, const Tiling& tiling, bool backward, const Threads& threads)
       : p_(p),
-        plan_(plan),
+        tiling_(tiling),
         factors_(factors_of(p)),
-        runs_(runs_of(factors_, std::min(p.rows, plan.tile_rows))),
-        stride_(plan.tile_rows + 32),
-        places_(new uint16_t[plan.tiles * runs_.size() * stride_]) {
+        runs_(runs_of(factors_, std::min(p.rows, tiling.tile_rows))),
+        stride_(tiling.tile_rows + 32),
+        places_(new uint16_t[tiling.tiles * runs_.size() * stride_]) {
     make_blocks();
     if (backward) make_room_to_sort();
-    for_each_piece(plan, runs_.size(), threads, [&](const Tile& tile, int64_t i) {
+    for_each_piece(tiling, runs_.size(), threads, [&](const Tile& tile, int64_t i) {
       const Run& run = runs_[i];
       uint16_t* to = places(tile, i);
       std::fill_n(to, round_up(tile.padded_rows(), kRows), run.offset * sizeof(Pair));
       p.input == Input::bits ? place_bits(run, tile, to) : place_codes(run, tile, to);
       if (!backward) return;
       sorted_[tile.index * runs_.size() + i].sort(
-          run, tile.rows, plan.tile_rows,
+          run, tile.rows, tiling.tile_rows,
           [to, offset = run.offset](int64_t r) { return to[r] / sizeof(Pair) - offset; });
     });
   }
 
   void select(int half, const Group& group, const Tile& tile, const Plane& selection,
               const Plane& y) const override {
-    alignas(64) Pair tables[std::max(kMostEntries, kBlockEntries)];
+    alignas(64) Pair tables[std::max(kMaxEntries, kBlockEntries)];
     for (int64_t v = 0; v < group.slot_vectors; v += 2) {
       for (const Range& block : blocks_) {
         for (int64_t i = block.begin; i < block.end; ++i)
@@ -47,11 +47,11 @@ class CertainInputs final : public Inputs {
 
   void select_backward(int half, const Group& group, const Tile& tile, const Plane& grad_y,
                        const Plane& grad_selection) const override {
-    alignas(64) Pair histogram[kMostEntries];
+    alignas(64) Pair histogram[kMaxEntries];
     const SortedRows* sorted = &sorted_[tile.index * runs_.size()];
     for (int64_t v = 0; v < group.slot_vectors; v += 2) {
       const PairOfLines grad{grad_y[v], grad_y[v + 1]};
-      grad.set(plan_.tile_rows, Pair{});
+      grad.set(tiling_.tile_rows, Pair{});
       for (size_t i = 0; i < runs_.size(); ++i) {
         sorted[i].count(half, grad, histogram);
         fold_histogram(runs_[i], half, histogram, {grad_selection[v], grad_selection[v + 1]});
@@ -61,7 +61,7 @@ class CertainInputs final : public Inputs {
 
   std::unique_ptr<InputGradient> gradient(Range tiles,
                                           const Gradients<Real>& grads) const override {
-    return std::make_unique<Slopes>(p_, plan_, tiles, factors_, grads);
+    return std::make_unique<Slopes>(p_, tiling_, tiles, factors_, grads);
   }
 
  private:
@@ -91,13 +91,13 @@ class CertainInputs final : public Inputs {
 
   void make_room_to_sort() {
     int64_t per_tile = 0;
-    for (const Run& run : runs_) per_tile += SortedRows::most_chunks(run, plan_.tile_rows);
-    chunks_.reset(new Chunk[plan_.tiles * per_tile]);
+    for (const Run& run : runs_) per_tile += SortedRows::most_chunks(run, tiling_.tile_rows);
+    chunks_.reset(new Chunk[tiling_.tiles * per_tile]);
     Chunk* next = chunks_.get();
-    for (int64_t tile = 0; tile < plan_.tiles; ++tile) {
+    for (int64_t tile = 0; tile < tiling_.tiles; ++tile) {
       for (const Run& run : runs_) {
         sorted_.push_back({next, {}});
-        next += SortedRows::most_chunks(run, plan_.tile_rows);
+        next += SortedRows::most_chunks(run, tiling_.tile_rows);
       }
     }
   }
@@ -143,7 +143,7 @@ class CertainInputs final : public Inputs {
   }
 
   const Problem<Real>& p_;
-  const Plan& plan_;
+  const Tiling& tiling_;
   const std::vector<Factor> factors_;
   std::vector<Run> runs_;
   std::vector<Range> blocks_;  // of runs

@@ -2,7 +2,7 @@
 // in the lanes, so each square of rows and nodes is transposed on its way.
 #pragma once
 
-#include "kernels/cpu/source.h"
+#include "kernels/cpu/gate_stage.h"
 
 namespace treeattn::cpu {
 namespace {
@@ -18,11 +18,11 @@ struct SlotLines {
 
 class Chains {
  public:
-  Chains(const Slot<Vec>* slots, int count, int64_t first_node, const Tile& tile)
+  Chains(const SoftSlot<Vec>* slots, int count, int64_t first_node, const Tile& tile)
       : slots_(slots), last_(count - 1), first_node_(first_node), rows_(tile.padded_rows()) {}
 
   void forward(SlotLines yes, const Branches& branches) const {
-    const Slot<Vec> last = in_registers(slots_[last_]);
+    const SoftSlot<Vec> last = in_registers(slots_[last_]);
     for (int64_t r = 0; r < rows_; r += kLanes) {
       Vec right[kLanes];
 #pragma GCC unroll 16
@@ -65,7 +65,7 @@ class Chains {
       const int count = std::min<int64_t>(kStrip, rows_ - r);
       get(grad_branches, r, count, grad);
       for (int k = last_; k > 0; --k) {
-        const Slot<Vec> slot = in_registers(slots_[k]);
+        const SoftSlot<Vec> slot = in_registers(slots_[k]);
         const Vec* y = yes[k] + r;
         if (k == last_) {
           each_row(count, [&](int j) { rest[k - 1][j] = last_verdict(slot, y[j]); });
@@ -74,7 +74,7 @@ class Chains {
         }
       }
       for (int k = 0; k <= last_; ++k) {
-        const Slot<Vec>& slot = slots_[k];
+        const SoftSlot<Vec>& slot = slots_[k];
         const Vec win = slope(slot.win), tie = slope(slot.tie), tie_at_no = slot.tie[0];
         const Vec* ys = yes[k] + r;
         Vec* to = grad_y[k] + r;
@@ -115,7 +115,7 @@ class Chains {
       const int count = std::min<int64_t>(kStrip, rows_ - r);
       get(grad_branches, r, count, grad);
       for (int k = last_; k > 0; --k) {
-        const Slot<Vec> slot = in_registers(slots_[k]);
+        const SoftSlot<Vec> slot = in_registers(slots_[k]);
         const Vec *y_no = no[k] + r, *y_yes = yes[k] + r;
         for (int j = 0; j < count; ++j) {
           const Belief<Vec> verdict =
@@ -124,7 +124,7 @@ class Chains {
         }
       }
       for (int k = 0; k <= last_; ++k) {
-        const Slot<Vec> slot = in_registers(slots_[k]);
+        const SoftSlot<Vec> slot = in_registers(slots_[k]);
         const Vec *y_no = no[k] + r, *y_yes = yes[k] + r;
         Vec* to = grad_y[k] + r;
         Moments<Vec> s{};
@@ -139,7 +139,7 @@ class Chains {
 
  private:
   // GCC would copy the struct through memory, in pieces smaller than a vector.
-  TREEATTN_INLINE static Slot<Vec> in_registers(const Slot<Vec>& s) {
+  TREEATTN_INLINE static SoftSlot<Vec> in_registers(const SoftSlot<Vec>& s) {
     return {{s.negate.no, s.negate.yes},
             {s.boundary.no, s.boundary.yes},
             {s.win[0], s.win[1]},
@@ -150,7 +150,7 @@ class Chains {
   TREEATTN_INLINE static Vec slope(const Vec (&given)[2]) { return given[1] - given[0]; }
 
   // `compare_yes` where the rest is certainly true.
-  TREEATTN_INLINE static Vec last_verdict(const Slot<Vec>& slot, Vec y) {
+  TREEATTN_INLINE static Vec last_verdict(const SoftSlot<Vec>& slot, Vec y) {
     return (slot.win[0] + slot.tie[0]) + (slope(slot.win) + slope(slot.tie)) * y;
   }
 
@@ -175,7 +175,7 @@ class Chains {
     rows_to_lanes(strided(from, grad.node_stride() * kLanes), kLanes, count, to, 1);
   }
 
-  const Slot<Vec>* slots_;
+  const SoftSlot<Vec>* slots_;
   const int last_;
   const int64_t first_node_, rows_;
 };

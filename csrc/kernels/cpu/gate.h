@@ -1,9 +1,9 @@
-// The gate as a source of branches: select, negate and compare, with nodes in the lanes.
+// The gate: select, negate and compare, with nodes in the lanes.
 #pragma once
 
 #include "kernels/cpu/chains.h"
 #include "kernels/cpu/inputs.h"
-#include "kernels/cpu/kept.h"
+#include "kernels/cpu/saved.h"
 #include "kernels/cpu/softmax.h"
 
 namespace treeattn::cpu {
@@ -11,28 +11,28 @@ namespace {
 
 // `grads` is null in a forward pass. Of the tasks that share a group, the one with the first tile
 // keeps its selections.
-class Gate final : public Source {
+class Gate final : public GateStage {
  public:
-  Gate(const Problem<Real>& p, const Plan& plan, Range tiles, const Inputs& inputs,
-       const Kept& kept, const Gradients<Real>* grads)
-      : Source(plan),
+  Gate(const Problem<Real>& p, const Tiling& tiling, Range tiles, const Inputs& inputs,
+       const SavedForBackward& saved, const Gradients<Real>* grads)
+      : GateStage(tiling),
         p_(p),
-        plan_(plan),
+        tiling_(tiling),
         tiles_(tiles),
         inputs_(inputs),
-        kept_(kept),
+        saved_(saved),
         grads_(grads),
-        slots_(plan.largest.slot_vectors),
+        slots_(tiling.largest.slot_vectors),
         heads_(inputs.heads()) {
     if (!grads) return;
-    grad_selection_ = Plane(plan.largest.slot_vectors, p.inputs);
+    grad_selection_ = Plane(tiling.largest.slot_vectors, p.inputs);
     if (grads->x) grad_x_ = inputs.gradient(tiles, *grads);
   }
 
   void begin(const Group& group, Real slack) override {
     group_ = group;
-    const bool keeps = tiles_.begin == 0 && (tiles_.end > 0 || plan_.row_parts == 1);
-    selection_ = grads_ || keeps ? kept_.selection(group) : Plane();
+    const bool keeps = tiles_.begin == 0 && (tiles_.end > 0 || tiling_.row_parts == 1);
+    selection_ = grads_ || keeps ? saved_.selection(group) : Plane();
     const bool ready = grads_ && !selection_.empty();
     if (selection_.empty()) selection_ = scratch(own_selection_, p_.inputs);
     auto* ahead = reinterpret_cast<const char*>(rows(p_.select, p_.slots, p_.inputs)(0));
@@ -50,12 +50,12 @@ class Gate final : public Source {
     grad_selection_.fill(0);
     moments_.assign(group.slot_vectors, {});
     for (int64_t node = group.nodes; node < group.node_vectors * kLanes; ++node)
-      std::fill_n(grad.right(node), plan_.tile_rows / kLanes, Vec{});
+      std::fill_n(grad.right(node), tiling_.tile_rows / kLanes, Vec{});
     if (grad_x_) grad_x_->begin(group, selection_);
   }
 
   void forward(const Tile& tile) override {
-    yes_ = kept_.truth(group_, tile);
+    yes_ = saved_.truth(group_, tile);
     const bool ready = grads_ && !yes_.empty();
     if (yes_.empty()) yes_ = row_scratch(own_yes_);
     if (!ready) inputs_.select(1, group_, tile, headed_ ? heads_->tails() : selection_, yes_);
@@ -110,10 +110,10 @@ class Gate final : public Source {
  private:
   // A view of `own`, which is allocated on first use.
   Plane scratch(Plane& own, int64_t length) const {
-    if (own.empty()) own = Plane(plan_.largest.slot_vectors, length);
+    if (own.empty()) own = Plane(tiling_.largest.slot_vectors, length);
     return {group_.slot_vectors, length, own[0]};
   }
-  Plane row_scratch(Plane& own) const { return scratch(own, plan_.tile_rows + 1); }
+  Plane row_scratch(Plane& own) const { return scratch(own, tiling_.tile_rows + 1); }
 
   Chains chains(int64_t n, const Tile& tile) const {
     return {&slots_[n * p_.slots], p_.slots, n * kLanes, tile};
@@ -153,15 +153,15 @@ class Gate final : public Source {
   }
 
   const Problem<Real>& p_;
-  const Plan& plan_;
+  const Tiling& tiling_;
   const Range tiles_;
   const Inputs& inputs_;
-  const Kept& kept_;
+  const SavedForBackward& saved_;
   const Gradients<Real>* grads_;
   Group group_{};
   Plane selection_, own_selection_, grad_selection_;  // [slot vector][input]
   Plane yes_, own_yes_, no_, grad_y_;                 // [slot vector][row]
-  std::vector<Slot<Vec>> slots_;
+  std::vector<SoftSlot<Vec>> slots_;
   std::vector<Moments<Vec>> moments_;
   std::unique_ptr<InputGradient> grad_x_;
   const std::unique_ptr<Heads> heads_;

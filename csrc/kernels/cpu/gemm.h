@@ -2,7 +2,7 @@
 // It works in place on the tiles of a fused kernel, which a library product could not.
 #pragma once
 
-#include "kernels/cpu/vec.h"
+#include "simd/reals.h"
 
 namespace treeattn::cpu {
 namespace {

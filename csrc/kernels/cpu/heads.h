@@ -3,14 +3,14 @@
 // A slot's head is its few heaviest inputs, and its tail is the rest. The head is summed in both
 // halves, with rows in the lanes. The tail is summed in the true half alone, and its false half is
 // its weight less that. This errs as one half does, times the tail's weight, so the heads are made
-// long enough for every tail to weigh no more than the sink's slack.
+// long enough for every tail to weigh no more than the reader's slack.
 #pragma once
 
 #include <functional>
 #include <vector>
 
-#include "kernels/cpu/plan.h"
 #include "kernels/cpu/softmax.h"
+#include "kernels/cpu/tiling.h"
 
 namespace treeattn::cpu {
 namespace {
@@ -29,18 +29,19 @@ class Heads {
   // A tile's packed beliefs, as [input][rows], in whole strips.
   using Columns = std::function<const Plane&(const Tile&)>;
 
-  Heads(const Problem<Real>& p, const Plan& plan, Columns columns)
-      : p_(p), plan_(plan), columns_(std::move(columns)) {}
+  Heads(const Problem<Real>& p, const Tiling& tiling, Columns columns)
+      : p_(p), tiling_(tiling), columns_(std::move(columns)) {}
 
   // Returns whether the heads are needed, and short enough to pay. If not, nothing else applies.
   // `lanes(v)` tells how many lanes of a slot vector hold a slot.
   template <class Lanes>
   bool choose(const Group& group, const Plane& selection, Real slack, Lanes lanes) {
     const int64_t most = group.nodes * p_.slots * (p_.inputs / kInputsPerHead - 1);
-    if (!(slack < 1) || most <= 0 || p_.rows < kFewestRows) return false;
+    if (!(slack < 1) || most <= 0 || p_.rows < kMinRows) return false;
     if (tails_.empty()) {
-      tails_ = Plane(plan_.largest.slot_vectors, p_.inputs);
-      no_ = Plane(kLanes, plan_.tile_rows / kLanes), yes_ = Plane(kLanes, plan_.tile_rows / kLanes);
+      tails_ = Plane(tiling_.largest.slot_vectors, p_.inputs);
+      no_ = Plane(kLanes, tiling_.tile_rows / kLanes),
+      yes_ = Plane(kLanes, tiling_.tile_rows / kLanes);
     }
     vectors_.assign(group.slot_vectors, SlotVector{});
     int64_t count = 0;
@@ -116,7 +117,7 @@ class Heads {
 
  private:
   // An input of a head costs about as much as this many of the products that it saves.
-  static constexpr int64_t kInputsPerHead = 16, kFewestRows = 32;
+  static constexpr int64_t kInputsPerHead = 16, kMinRows = 32;
 
   struct Head {
     int64_t input, lane;
@@ -162,7 +163,7 @@ class Heads {
   }
 
   const Problem<Real>& p_;
-  const Plan& plan_;
+  const Tiling& tiling_;
   const Columns columns_;
   Plane tails_;     // [slot vector][input]
   Plane no_, yes_;  // [lane][rows], for one slot vector

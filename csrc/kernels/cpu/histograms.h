@@ -23,7 +23,7 @@ struct SortedRows {
 
   template <class Entry>
   void sort(const Run& run, int64_t rows, int64_t spare_row, Entry entry) {
-    int next[kMostEntries];  // first each bin's count, then its next free place
+    int next[kMaxEntries];  // first each bin's count, then its next free place
     std::fill_n(next, run.entries, 0);
     for (int64_t r = 0; r < rows; ++r) ++next[entry(r)];
     const uint16_t spare = spare_row * sizeof(Vec);

@@ -37,13 +37,14 @@ class Inputs {
   virtual std::unique_ptr<Heads> heads() const { return nullptr; }
 };
 
-// Shares the preparation of the tiles, each in `pieces`, among the threads that the plan uses.
+// Shares the preparation of the tiles, each in `pieces`, among the threads that the tiling uses.
 template <class Function>
-void for_each_piece(const Plan& plan, int64_t pieces, const Threads& threads, Function function) {
-  const int64_t tasks = std::min(plan.tiles * pieces, plan.tree_parts * plan.row_parts);
+void for_each_piece(const Tiling& tiling, int64_t pieces, const Threads& threads,
+                    Function function) {
+  const int64_t tasks = std::min(tiling.tiles * pieces, tiling.tree_parts * tiling.row_parts);
   threads.run(tasks, [&](int64_t task) {
-    const Range range = part_of(plan.tiles * pieces, task, tasks);
-    for (int64_t i = range.begin; i < range.end; ++i) function(plan.tile(i / pieces), i % pieces);
+    const Range range = part_of(tiling.tiles * pieces, task, tasks);
+    for (int64_t i = range.begin; i < range.end; ++i) function(tiling.tile(i / pieces), i % pieces);
   });
 }
 

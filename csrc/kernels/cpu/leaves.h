@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "kernels/cpu/plan.h"
-#include "kernels/cpu/vec_math.h"
+#include "kernels/cpu/tiling.h"
+#include "simd/math.h"
 
 namespace treeattn::cpu {
 namespace {

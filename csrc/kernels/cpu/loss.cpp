@@ -7,7 +7,7 @@
 #include <vector>
 
 #define TREEATTN_REAL float
-#include "kernels/cpu/vec_math.h"
+#include "simd/math.h"
 
 namespace treeattn::cpu {
 namespace {

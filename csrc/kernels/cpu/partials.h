@@ -1,7 +1,7 @@
 // Results that several tasks add to, summed in a fixed order.
 #pragma once
 
-#include "kernels/cpu/plan.h"
+#include "kernels/cpu/tiling.h"
 
 namespace treeattn::cpu {
 namespace {

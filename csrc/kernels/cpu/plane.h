@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "kernels/cpu/vec.h"
+#include "simd/reals.h"
 
 namespace treeattn::cpu {
 namespace {

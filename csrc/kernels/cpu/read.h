@@ -6,21 +6,21 @@
 
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/leaves.h"
-#include "kernels/cpu/sink.h"
+#include "kernels/cpu/read_stage.h"
 
 namespace treeattn::cpu {
 namespace {
 
-class Reader : public Sink {
+class Reader : public ReadStage {
  protected:
-  Reader(const Problem<Real>& p, const Plan& plan, Range tiles)
+  Reader(const Problem<Real>& p, const Tiling& tiling, Range tiles)
       : p_(p),
         nodes_(p.n_nodes()),
         count_(p.n_leaves()),
         padded_(round_up(count_, kLanes)),
-        rows_(plan.rows_of(tiles)),
+        rows_(tiling.rows_of(tiles)),
         strips_(ceil_div(rows_.end - rows_.begin, kStrip)),
-        leaves_(p, plan.largest.trees),
+        leaves_(p, tiling.largest.trees),
         mass_(nodes_ + padded_),
         weights_(padded_, p.label ? 2 : 0),
         sums_(p.outputs) {
@@ -64,10 +64,10 @@ class Reader : public Sink {
   Band* weighted() const { return p_.label ? weights_.line(1) : leaf_mass(); }
 
   // Sets the mass of each node, and the weighted mass of each leaf.
-  void split_tree(const Strip& strip, int64_t t, const Source& source) const {
-    const Forks forks(source.branches, t * nodes_, strip);
+  void split_tree(const Strip& strip, int64_t t, const GateStage& gate) const {
+    const Forks forks(gate.branches, t * nodes_, strip);
     mass_.line()[0] = strip.ones();
-    source.both ? split_mass<true>(forks) : split_mass<false>(forks);
+    gate.both ? split_mass<true>(forks) : split_mass<false>(forks);
     if (!p_.label) return;
     Band *mass = leaf_mass(), *weight = weights_.line(0), *product = weights_.line(1);
     for (int q = 0; q < kBand; ++q)

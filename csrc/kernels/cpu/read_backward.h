@@ -8,17 +8,17 @@ namespace {
 
 class BackwardReader final : public Reader {
  public:
-  BackwardReader(const Problem<Real>& p, const Plan& plan, Range tiles,
+  BackwardReader(const Problem<Real>& p, const Tiling& tiling, Range tiles,
                  const Gradients<Real>& grads)
-      : Reader(p, plan, tiles),
+      : Reader(p, tiling, tiles),
         grads_(grads),
         grad_out_(p.outputs, p.join ? strips_ : 1),
         grad_sums_(p.outputs),
         grad_mass_(nodes_ + padded_),
         grad_scaled_(p.outputs, leaves_.vectors),
         grad_inverse_(p.label ? p.outputs : 0, leaves_.vectors),
-        grad_leaves_(plan.largest.trees * p.outputs, leaves_.vectors),
-        grad_shares_(plan.largest.trees * count_) {
+        grad_leaves_(tiling.largest.trees * p.outputs, leaves_.vectors),
+        grad_shares_(tiling.largest.trees * count_) {
     std::fill_n(grad_mass_.line() + nodes_ + count_, padded_ - count_, Band{});
     for (int64_t s = 0; p.join && s < strips_; ++s)
       numbered(s).load(p, grads.out, 0, grad_out_.line(s));
@@ -31,19 +31,18 @@ class BackwardReader final : public Reader {
       grad_shares_[i] = grads_.share[group.first_tree * count_ + i] / p_.rows;
   }
 
-  void take(const Tile& tile, Source& source, Redo& redo) override {
+  void take(const Tile& tile, GateStage& gate, Underflows& fallback) override {
     for (int64_t t = 0; t < group_.trees; ++t) {
       grad_scaled_.fill(0), grad_inverse_.fill(0);
       for (int64_t s = 0; s < tile.strips; ++s) {
         const Strip strip(tile, s);
         Band* grad_out = grad_out_.line(p_.join ? number(strip) : 0);
         if (!p_.join) strip.load(p_, grads_.out, group_.first_tree + t, grad_out);
-        split_tree(strip, t, source);
+        split_tree(strip, t, gate);
         sum_backward(strip, t,
                      p_.read == Read::mean ? of_means(t, grad_out)
-                                           : of_logs(tile, strip, t, grad_out, source, redo[t]));
-        source.both ? split_backward<true>(strip, t, source)
-                    : split_backward<false>(strip, t, source);
+                                           : of_logs(tile, strip, t, grad_out, gate, fallback[t]));
+        gate.both ? split_backward<true>(strip, t, gate) : split_backward<false>(strip, t, gate);
       }
       add_leaf_gradients(t);
     }
@@ -74,9 +73,9 @@ class BackwardReader final : public Reader {
   }
 
   const Band* of_logs(const Tile& tile, const Strip& strip, int64_t t, const Band* grad_out,
-                      Source& source, std::vector<int64_t>& redo) const {
+                      GateStage& gate, std::vector<int64_t>& fallback) const {
     sum_leaves(t, p_.outputs);
-    const Real smallest = smallest_sum(source.both);
+    const Real smallest = smallest_sum(gate.both);
     Band *grad = grad_sums_.line(), *sums = sums_.line(), lowest = all(1);
     for (int64_t j = 0; j < p_.outputs; ++j) {
       lowest = min(sums[j], lowest);
@@ -90,12 +89,12 @@ class BackwardReader final : public Reader {
               lowest);
     const Lanes small = strip.below(lowest, smallest);
     if (!small.any()) return grad;
-    if (!source.both) {
-      source.use_both(tile);
-      split_tree(strip, t, source);
-      return of_logs(tile, strip, t, grad_out, source, redo);
+    if (!gate.both) {
+      gate.use_both(tile);
+      split_tree(strip, t, gate);
+      return of_logs(tile, strip, t, grad_out, gate, fallback);
     }
-    strip.note(small, redo);
+    strip.note(small, fallback);
     for (int64_t j = 0; j < p_.outputs; ++j) grad[j] = small.cleared(grad[j]);
     return grad;
   }
@@ -138,8 +137,8 @@ class BackwardReader final : public Reader {
   }
 
   template <bool Both>
-  void split_backward(const Strip& strip, int64_t t, const Source& source) const {
-    const Forks forks(source.branches, t * nodes_, strip), to(source.grad, t * nodes_, strip);
+  void split_backward(const Strip& strip, int64_t t, const GateStage& gate) const {
+    const Forks forks(gate.branches, t * nodes_, strip), to(gate.grad, t * nodes_, strip);
     Band *mass = mass_.line(), *grad = grad_mass_.line();
     const bool given = Both && p_.input == Input::branches;
     const auto step = [&](int64_t n, const Belief<Band>& children) TREEATTN_LAMBDA {

@@ -8,8 +8,9 @@ namespace {
 
 class ForwardReader final : public Reader {
  public:
-  ForwardReader(const Problem<Real>& p, const Plan& plan, Range tiles, const Outputs<Real>& outputs)
-      : Reader(p, plan, tiles),
+  ForwardReader(const Problem<Real>& p, const Tiling& tiling, Range tiles,
+                const Outputs<Real>& outputs)
+      : Reader(p, tiling, tiles),
         outputs_(outputs),
         shares_(1, padded_),
         joined_(p.outputs, p.join ? strips_ : 0),
@@ -26,13 +27,13 @@ class ForwardReader final : public Reader {
       std::fill_n(outputs_.share + group.first_tree * count_, group.trees * count_, 0);
   }
 
-  void take(const Tile& tile, Source& source, Redo& redo) override {
+  void take(const Tile& tile, GateStage& gate, Underflows& fallback) override {
     for (int64_t t = 0; t < group_.trees; ++t) {
       shares_.fill(0);
       for (int64_t s = 0; s < tile.strips; ++s) {
         const Strip strip(tile, s);
-        p_.read == Read::mean ? read_mean(strip, t, source)
-                              : read_logsum(tile, strip, t, source, redo[t]);
+        p_.read == Read::mean ? read_mean(strip, t, gate)
+                              : read_logsum(tile, strip, t, gate, fallback[t]);
         Vec* shares = shares_[0];
         const Band* mass = leaf_mass();
         for (int64_t l = 0; l < count_; ++l) shares[l] += sum_band(mass[l]);
@@ -49,8 +50,8 @@ class ForwardReader final : public Reader {
   }
 
  private:
-  void read_mean(const Strip& strip, int64_t t, const Source& source) const {
-    split_tree(strip, t, source);
+  void read_mean(const Strip& strip, int64_t t, const GateStage& gate) const {
+    split_tree(strip, t, gate);
     sum_leaves(t, p_.outputs);
     Band* sums = sums_.line();
     for (int64_t j = 0, half = p_.variance ? p_.outputs / 2 : 0; j < half; ++j)
@@ -58,20 +59,20 @@ class ForwardReader final : public Reader {
     emit(strip, t, sums);
   }
 
-  void read_logsum(const Tile& tile, const Strip& strip, int64_t t, Source& source,
-                   std::vector<int64_t>& redo) {
-    split_tree(strip, t, source);
+  void read_logsum(const Tile& tile, const Strip& strip, int64_t t, GateStage& gate,
+                   std::vector<int64_t>& fallback) {
+    split_tree(strip, t, gate);
     sum_leaves(t, p_.outputs);
     Band *sums = sums_.line(), lowest = all(1);
     for (int64_t j = 0; j < p_.outputs; ++j) lowest = min(sums[j], lowest);
-    const Lanes small = strip.below(lowest, smallest_sum(source.both));
+    const Lanes small = strip.below(lowest, smallest_sum(gate.both));
     if (small.any()) {
-      if (!source.both) return source.use_both(tile), read_logsum(tile, strip, t, source, redo);
-      strip.note(small, redo);
+      if (!gate.both) return gate.use_both(tile), read_logsum(tile, strip, t, gate, fallback);
+      strip.note(small, fallback);
     }
-    if (p_.join && !source.both) return multiply(strip, t);
+    if (p_.join && !gate.both) return multiply(strip, t);
     take_logs(strip, sums, leaves_.top[t], leaves_.bottom[t]);
-    if (source.both)
+    if (gate.both)
       for (int64_t j = 0; j < p_.outputs; ++j) sums[j] = small.cleared(sums[j]);
     emit(strip, t, sums);
   }

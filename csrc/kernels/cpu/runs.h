@@ -6,13 +6,13 @@
 
 #include <vector>
 
-#include "kernels/cpu/plan.h"
+#include "kernels/cpu/tiling.h"
 
 namespace treeattn::cpu {
 namespace {
 
-constexpr int kMostEntries = 256;
-constexpr int kMostBits = 6;  // of a run with several factors
+constexpr int kMaxEntries = 256;
+constexpr int kMaxBits = 6;  // of a run with several factors
 
 // Two slot vectors are looked up together.
 struct Pair {
@@ -66,7 +66,7 @@ inline std::vector<Factor> factors_of(const Problem<Real>& p) {
     const int32_t* range = p.ranges + 3 * i;
     const Factor::Kind kind = range[2] == 255 ? Factor::ladder : Factor::menu;
     if (i > 0 && factors.back().kind == kind && factors.back().column == range[0] &&
-        factors.back().digits() < kMostEntries &&
+        factors.back().digits() < kMaxEntries &&
         range[1] > range[kind == Factor::ladder ? -2 : -1]) {
       ++factors.back().size;
     } else {
@@ -78,7 +78,7 @@ inline std::vector<Factor> factors_of(const Problem<Real>& p) {
 
 // A longer run saves lookups, but its table must be paid for by the rows of a tile.
 inline std::vector<Run> runs_of(const std::vector<Factor>& factors, int64_t rows) {
-  const int64_t most = std::clamp<int64_t>(rows / 8, 4, 1 << kMostBits);
+  const int64_t most = std::clamp<int64_t>(rows / 8, 4, 1 << kMaxBits);
   std::vector<Run> runs;
   for (const Factor& factor : factors) {
     if (runs.empty() || runs.back().entries * factor.digits() > most)
@@ -144,7 +144,7 @@ TREEATTN_INLINE void fold_histogram(const Factor& factor, int half, const Pair* 
 
 // The true half of a run of bits has tables of only a few sizes, whose steps are written out.
 template <int Bits>
-TREEATTN_INLINE void fill_bits(const Pair (&s)[kMostBits], const Pair& sum, Pair* table) {
+TREEATTN_INLINE void fill_bits(const Pair (&s)[kMaxBits], const Pair& sum, Pair* table) {
   if constexpr (Bits == 0) {
     table->a = sum.a, table->b = sum.b;
   } else {
@@ -155,7 +155,7 @@ TREEATTN_INLINE void fill_bits(const Pair (&s)[kMostBits], const Pair& sum, Pair
 
 // Returns the sum of the histogram, of which `part` picks one vector of the pair.
 template <int Bits>
-TREEATTN_INLINE Vec fold_bits(const Pair* histogram, Vec Pair::* part, Vec (&grad)[kMostBits]) {
+TREEATTN_INLINE Vec fold_bits(const Pair* histogram, Vec Pair::* part, Vec (&grad)[kMaxBits]) {
   if constexpr (Bits == 0) {
     return histogram->*part;
   } else {
@@ -167,7 +167,7 @@ TREEATTN_INLINE Vec fold_bits(const Pair* histogram, Vec Pair::* part, Vec (&gra
 }
 
 // Calls `function` with the number as a constant.
-template <int Bits = kMostBits, class Function>
+template <int Bits = kMaxBits, class Function>
 TREEATTN_INLINE void with_bits(int bits, Function function) {
   if (bits == Bits) return function(std::integral_constant<int, Bits>());
   if constexpr (Bits > 1) with_bits<Bits - 1>(bits, function);
@@ -176,7 +176,7 @@ TREEATTN_INLINE void with_bits(int bits, Function function) {
 TREEATTN_INLINE void fill_table(const Run& run, int half, PairOfLines s, Pair* table) {
   if (half && run.bits()) {
     return with_bits(run.bits(), [&](auto bits) TREEATTN_LAMBDA {
-      Pair weights[kMostBits];
+      Pair weights[kMaxBits];
 #pragma GCC unroll 6
       for (int j = 0; j < bits.value; ++j) weights[j] = s[run.begin->first + j];
       fill_bits<bits.value>(weights, Pair{}, table);
@@ -185,7 +185,7 @@ TREEATTN_INLINE void fill_table(const Run& run, int half, PairOfLines s, Pair* t
   fill_table(*run.begin, half, s, table);
   int filled = run.begin->digits();
   for (const Factor* factor = run.begin + 1; factor < run.end; filled *= factor++->digits()) {
-    Pair own[kMostEntries / 2];
+    Pair own[kMaxEntries / 2];
     fill_table(*factor, half, s, own);
     for (int digit = factor->size; digit >= half; --digit) {
       const Pair weight = own[digit];
@@ -200,7 +200,7 @@ TREEATTN_INLINE void fold_histogram(const Run& run, int half, Pair* histogram, P
   if (half && run.bits()) {
     return with_bits(run.bits(), [&](auto bits) TREEATTN_LAMBDA {
       const auto fold = [&](Vec Pair::* part, Vec* to) TREEATTN_LAMBDA {
-        Vec sums[kMostBits];
+        Vec sums[kMaxBits];
 #pragma GCC unroll 6
         for (int j = 0; j < bits.value; ++j) sums[j] = to[j];
         fold_bits<bits.value>(histogram, part, sums);
@@ -213,7 +213,7 @@ TREEATTN_INLINE void fold_histogram(const Run& run, int half, Pair* histogram, P
   int left = run.entries;
   for (const Factor* factor = run.end - 1; factor > run.begin; --factor) {
     left /= factor->digits();
-    Pair own[kMostEntries / 2];
+    Pair own[kMaxEntries / 2];
     for (int digit = half; digit <= factor->size; ++digit) {
       Pair sum{};
       for (int e = 0; e < left; ++e) {

@@ -11,10 +11,10 @@ namespace {
 // The lanes of a vector of sums are a few rows by a few ladders.
 class Slopes final : public InputGradient {
  public:
-  Slopes(const Problem<Real>& p, const Plan& plan, Range tiles, const std::vector<Factor>& factors,
-         const Gradients<Real>& grads)
+  Slopes(const Problem<Real>& p, const Tiling& tiling, Range tiles,
+         const std::vector<Factor>& factors, const Gradients<Real>& grads)
       : grads_(grads),
-        rows_(plan.rows_of(tiles)),
+        rows_(tiling.rows_of(tiles)),
         padded_(round_up(rows_.end - rows_.begin, kLanes)) {
     for (const Factor& factor : factors) {
       if (factor.kind != Factor::ladder || factor.column >= grads.x_columns) continue;

@@ -1,7 +1,7 @@
 // The softmax over a slot's inputs and its gradient, for a vector of slots at a time.
 #pragma once
 
-#include "kernels/cpu/vec_math.h"
+#include "simd/math.h"
 
 namespace treeattn::cpu {
 namespace {

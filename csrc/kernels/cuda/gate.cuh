@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) gate(const Pass<Rea
     const int64_t line = (group * p.slots + k) * kGroup;
     const GroupBeliefs<Real> y = select_inputs<kCertain>(p, tile, line);
     if (p.backward) y.store(p.selected + (tile * p.slot_lines() + line) * kTile);
-    const Slot<Real> slots[2] = {p.slot_at(line + Lane().g), p.slot_at(line + Lane().g + 8)};
+    const SoftSlot<Real> slots[2] = {p.slot_at(line + Lane().g), p.slot_at(line + Lane().g + 8)};
 #pragma unroll
     for (int n = 0; n < 16; ++n) {
       Belief<Real>& rest = verdict.at[n / 4][n % 4];

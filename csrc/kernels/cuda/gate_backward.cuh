@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) chain_backward(cons
 #pragma unroll
   for (int k = 0; k < kSlots; ++k) {
     if (k >= p.slots || node >= p.all_nodes()) continue;
-    const Slot<Real> slot = p.slot_at(line + k * kGroup);
+    const SoftSlot<Real> slot = p.slot_at(line + k * kGroup);
     const Real negate = warp_sum(negate_logit_gradient(slot, moments[k]));
     const Real boundary = warp_sum(boundary_logit_gradient(slot, moments[k]));
     if (lane_index() > 0) continue;

@@ -75,14 +75,15 @@ void gate_backward(const Pass<Real>& p, const Device& device) {
          warps_for(p.tiles * p.grad.x_columns), p);
 }
 
-void redo_flagged(const Pass<Real>& p, const Device& device) {
+void fallback_flagged(const Pass<Real>& p, const Device& device) {
   if (p.read == Read::mean && p.has_gate()) return;
-  launch(device, "redoing rows in the wide range", redo<Real>, {p.wide_blocks, kRedoThreads}, p);
+  launch(device, "fallbacking rows in the wide range", fallback<Real>,
+         {p.wide_blocks, kFallbackThreads}, p);
 }
 
 void forward(const Pass<Real>& p, const Device& device) {
   descend(p, device);
-  redo_flagged(p, device);
+  fallback_flagged(p, device);
   if (!p.leaves) return;
   const int64_t outputs = p.out_index(p.rows, 0);
   const int lanes = lanes_per_output(p, device);
@@ -94,7 +95,7 @@ void backward(const Pass<Real>& p, const Device& device) {
   if (p.tiled()) descend(p, device);
   ascend(p, device);
   if (p.has_gate()) gate_backward(p, device);
-  redo_flagged(p, device);
+  fallback_flagged(p, device);
 }
 
 void run_chunks(const Pass<Real>& all, const Device& device) {

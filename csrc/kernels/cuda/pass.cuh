@@ -120,7 +120,7 @@ struct Pass : Problem<Real> {
            m / 8;
   }
 
-  __device__ Slot<Real> slot_at(int64_t line) const {
+  __device__ SoftSlot<Real> slot_at(int64_t line) const {
     const Quad<Real> q = choices[line];
     return make_slot<Real>({q.at[0], q.at[1]}, {q.at[2], q.at[3]});
   }

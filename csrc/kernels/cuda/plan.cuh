@@ -4,13 +4,13 @@
 #include <algorithm>
 
 #include "kernels/cuda/arena.cuh"
+#include "kernels/cuda/fallback.cuh"
 #include "kernels/cuda/gate_backward.cuh"
 #include "kernels/cuda/read_backward.cuh"
-#include "kernels/cuda/redo.cuh"
 
 namespace treeattn::cuda {
 
-constexpr int kMostTiles = 1 << 15;  // in a chunk; so many fill any device, and its rows are ints
+constexpr int kMaxTiles = 1 << 15;  // in a chunk; so many fill any device, and its rows are ints
 
 inline int subtree_threads(int depth) { return std::clamp(8 << depth, kWarp, kMaxSubtreeThreads); }
 
@@ -37,7 +37,7 @@ void lay_out_parameters(Pass<Real>& p, Arena& arena) {
   arena.add(p.inverses, p.label ? columns * p.n_leaves() : 0);
   arena.add(p.highest, columns);
   arena.add(p.lowest, columns);
-  arena.add(p.wide_scratch, p.wide_blocks * RedoScratch::bytes(p));
+  arena.add(p.wide_scratch, p.wide_blocks * FallbackScratch::bytes(p));
 }
 
 template <class Real>
@@ -83,7 +83,7 @@ void choose_tiles(Pass<Real>& p, const Device& device) {
   lay_out_rows(p, tile);
   const size_t bytes = tile.bytes() + p.leaf_sums.size * sizeof(Real);
   const int64_t all_tiles = std::max<int64_t>(ceil_div(p.rows, kTile), 1);
-  const int64_t most = std::clamp<int64_t>(device.chunk_bytes / bytes, 1, kMostTiles);
+  const int64_t most = std::clamp<int64_t>(device.chunk_bytes / bytes, 1, kMaxTiles);
   p.tiles = ceil_div(all_tiles, ceil_div(all_tiles, most));
 }
 
@@ -103,9 +103,9 @@ void choose_parts(Pass<Real>& p, const Device& device) {
     const int64_t warps = p.tiles * ceil_div(p.steps, kTruthSteps);
     p.truth_parts = parts_for(device, warps, std::min<int64_t>(matrices / 4, 32), 32);
   }
-  const int64_t most =
-      std::min<int64_t>(device.chunk_bytes / 16 / RedoScratch::bytes(p), p.tiles * kTile * p.trees);
-  p.wide_blocks = parts_for(device, kRedoThreads / kWarp, most, 16);
+  const int64_t most = std::min<int64_t>(device.chunk_bytes / 16 / FallbackScratch::bytes(p),
+                                         p.tiles * kTile * p.trees);
+  p.wide_blocks = parts_for(device, kFallbackThreads / kWarp, most, 16);
 }
 
 // The lanes that share the trees of a joined output: more, while the device has room for them.

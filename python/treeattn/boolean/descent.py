@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
-from treeattn.boolean.draft import CERTAIN
+from treeattn.boolean.bit_trees import CERTAIN
+from treeattn.boolean.context import Context
 from treeattn.boolean.features import Features
-from treeattn.boolean.job import Job
 from treeattn.boolean.report import Result, Stage
-from treeattn.data.function import BooleanFunction
-from treeattn.hard_trees import to_numpy
-from treeattn.layer import TreeAttention
+from treeattn.hardening.trees import hard_forest, settled, to_numpy
+from treeattn.io.function import BooleanFunction
 from treeattn.model import Forest
-from treeattn.thresholds import Thresholds
-from treeattn.training.history import History
-from treeattn.training.loop import shuffled, train
-from treeattn.training.recipe import Recipe
+from treeattn.nn.thresholds import Thresholds
+from treeattn.nn.tree_attention import TreeAttention
+from treeattn.train.history import History
+from treeattn.train.trainer import Trainer, shuffled
 
 _TREE_STEPS, _FOREST_STEPS, _SUM_STEPS = 400, 800, 1600
 _BATCH = 256
@@ -32,57 +31,62 @@ _SUMS, _CUTS = 8, 5
 _SUM_PACE = 6  # weights that start this much smaller than usual turn that much faster
 
 
-def descend_tree(function: BooleanFunction, features: Features, job: Job) -> Result:
+def descend_tree(function: BooleanFunction, features: Features, context: Context) -> Result:
     """One hardened tree, whose condition i is feature i."""
-    job.announce(f"gradient descent on {features.name}")
+    context.announce(f"gradient descent on {features.name}")
     width, n_outputs = len(features.feature), function.shape[1]
-    layer = _layer(job, width, n_outputs, depth=min(width + 2, _DEPTH))
+    layer = _layer(context, width, n_outputs, depth=min(width + 2, _DEPTH))
     history = _train(
-        nn.Identity(), layer, features.read(function.inputs), function, _TREE_STEPS, job
+        nn.Identity(), layer, features.read(function.inputs), function, _TREE_STEPS, context
     )
     return _result(_harden(layer, features), "one tree", function, history)
 
 
-def descend_forest(function: BooleanFunction, job: Job) -> Result | None:
+def descend_forest(function: BooleanFunction, context: Context) -> Result | None:
     """The largest forest that the budget holds, if it holds any."""
     features = Features.of_inputs(function.shape[0])
     for trees, depth in _FORESTS:
-        layer = _layer(job, *function.shape, trees=trees, depth=depth)
-        if not job.budget.holds(_coarsen(_harden(layer, features))):
+        layer = _layer(context, *function.shape, trees=trees, depth=depth)
+        if not context.budget.holds(_coarsen(_harden(layer, features))):
             continue
-        job.announce(f"gradient descent on {trees} trees")
-        history = _train(nn.Identity(), layer, function.inputs, function, _FOREST_STEPS, job)
+        context.announce(f"gradient descent on {trees} trees")
+        history = _train(nn.Identity(), layer, function.inputs, function, _FOREST_STEPS, context)
         forest = _coarsen(_harden(layer, features))
-        if job.budget.holds(forest):
+        if context.budget.holds(forest):
             return _result(forest, f"{trees} trees of depth {depth}", function, history)
     return None
 
 
-def learn_sums(function: BooleanFunction, inputs: Features, job: Job) -> tuple[NDArray, NDArray]:
+def learn_sums(
+    function: BooleanFunction, inputs: Features, context: Context
+) -> tuple[NDArray, NDArray]:
     """The weights and cuts for `Features.with_sums`, learned through trees that read the sums."""
-    job.announce("gradient descent on sums of inputs")
+    context.announce("gradient descent on sums of inputs")
     signs = inputs.read(function.inputs).astype(np.float32) * 2 - 1
-    linear, thresholds = _linear(job, signs.shape[1]), Thresholds(_SUMS, _CUTS, **_FLOATS)
+    linear, thresholds = _linear(context, signs.shape[1]), Thresholds(_SUMS, _CUTS, **_FLOATS)
     with torch.no_grad():
         linear.weight /= _SUM_PACE
     thresholds.calibrate(linear(torch.from_numpy(signs[:: 1 + len(signs) // 4096])))
     shape = {"depth": 3, "trees": 4, "slots": 2}
-    layer = _layer(job, thresholds.out_features, function.shape[1], **shape)
-    _train(nn.Sequential(linear, thresholds), layer, signs, function, _SUM_STEPS, job)
+    layer = _layer(context, thresholds.out_features, function.shape[1], **shape)
+    _train(nn.Sequential(linear, thresholds), layer, signs, function, _SUM_STEPS, context)
     return to_numpy(linear.weight), to_numpy(thresholds.values() - linear.bias[:, None])
 
 
-def _generator(job: Job) -> torch.Generator:
-    return torch.Generator().manual_seed(job.seed())
+def _generator(context: Context) -> torch.Generator:
+    return torch.Generator().manual_seed(context.seed())
 
 
-def _layer(job: Job, inputs: int, outputs: int, **shape: Any) -> TreeAttention:
-    return TreeAttention(inputs, outputs, **shape, **_FLOATS, generator=_generator(job))
+def _layer(context: Context, inputs: int, outputs: int, **shape: Any) -> TreeAttention:
+    return TreeAttention(inputs, outputs, **shape, **_FLOATS, generator=_generator(context))
 
 
-def _linear(job: Job, width: int) -> nn.Linear:
+def _linear(context: Context, width: int) -> nn.Linear:
     """Drawn as torch draws it, but not from the global state, which other threads share."""
-    linear, generator = nn.Linear(width, _SUMS, device="meta", dtype=torch.float32), _generator(job)
+    linear, generator = (
+        nn.Linear(width, _SUMS, device="meta", dtype=torch.float32),
+        _generator(context),
+    )
     for parameter in linear.to_empty(device="cpu").parameters():
         nn.init.uniform_(parameter, -(width**-0.5), width**-0.5, generator)
     return linear
@@ -94,23 +98,18 @@ def _train(
     inputs: NDArray,
     function: BooleanFunction,
     steps: int,
-    job: Job,
+    context: Context,
 ) -> History:
     rows = function.care.any(axis=1)
-    targets = np.where(function.care, function.outputs, np.float32("nan"))
-    x, y = torch.from_numpy(inputs[rows]), torch.from_numpy(targets[rows])
-    batches = shuffled(len(x), _BATCH, _generator(job))
-    recipe, history = Recipe(nn.Sequential(front, layer)), History()
-
-    def loss_of(batch: Tensor) -> Tensor:
-        return layer.loss(front(x[batch]), y[batch])
-
-    train(loss_of, batches, recipe, math.ceil(job.effort * steps), history)
-    return history
+    x, y = torch.from_numpy(inputs[rows]), torch.from_numpy(function.targets[rows])
+    batches = shuffled(len(x), _BATCH, _generator(context))
+    trainer = Trainer(nn.Sequential(front, layer), math.ceil(context.effort * steps))
+    trainer.run(lambda batch: layer.loss(front(x[batch]), y[batch]), batches)
+    return trainer.history
 
 
 def _harden(layer: TreeAttention, features: Features) -> Forest:
-    return layer.hard_forest(features.n_inputs, features.conditions, features.projection)
+    return settled(hard_forest(layer, features.n_inputs, features.conditions, features.projection))
 
 
 def _coarsen(forest: Forest) -> Forest:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.data.function import Bits, BooleanFunction
-from treeattn.hard_trees import above
-from treeattn.model import Conditions, Forest, Model, Projection, project
+from treeattn.hardening.linear import with_weights
+from treeattn.io.function import Bits, BooleanFunction
+from treeattn.model import Conditions, Forest, Linear, Model
+from treeattn.model.evaluate import truths
+from treeattn.model.forest import above
 
 _SAMPLE_ROWS = 2**13
 _CLIMBS = 3
@@ -22,7 +24,7 @@ class Features:
     n_inputs: int
     feature: NDArray[np.int32]
     value: NDArray[np.float32]
-    projection: Projection | None = None
+    projection: Linear | None = None
 
     @classmethod
     def of_inputs(cls, n_inputs: int, chosen: NDArray | None = None) -> "Features":
@@ -43,16 +45,8 @@ class Features:
         whole = np.round(weights * scale).astype(np.int8)
         values = np.floor((cuts * scale + whole.sum(axis=1, keepdims=True)) / 2)
         reach = levels * len(self.feature)
-        per_input, per_sum = np.zeros(len(self.feature), np.int8), np.zeros(len(whole), np.uint8)
-        projection = Projection(
-            columns=self.feature,
-            exponent=per_input,
-            offset=per_input.astype(np.int32),
-            fill=per_input,
-            weights=whole,
-            bias=per_sum.astype(np.int32),
-            shift=per_sum,
-        )
+        zeros = np.zeros(len(self.feature), np.int8)
+        projection = with_weights(Linear.reading(self.feature, zeros, zeros, zeros), whole)
         sums = self.n_inputs + np.arange(len(whole), dtype=np.int32).repeat(cuts.shape[1])
         return replace(
             self,
@@ -65,8 +59,7 @@ class Features:
     def read(self, inputs: Bits) -> Bits:
         if self.projection is None:
             return inputs[:, self.feature]
-        rows = inputs.astype(np.float32)
-        return np.hstack([rows, project(self.projection, rows)])[:, self.feature] > self.value
+        return truths(self.conditions, self.projection, inputs.astype(np.float32))
 
 
 def influence(forest: Forest, function: BooleanFunction) -> NDArray[np.float64]:

@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
+from treeattn.boolean.bit_trees import CERTAIN, BitTrees
 from treeattn.boolean.budget import Budget
-from treeattn.boolean.draft import CERTAIN, Draft
+from treeattn.boolean.context import Context
 from treeattn.boolean.exact import learn_exactly
-from treeattn.boolean.job import Job
 from treeattn.boolean.report import FunctionFit
 from treeattn.boolean.sampled import choose
-from treeattn.data.function import BooleanFunction
+from treeattn.io.function import BooleanFunction
 from treeattn.model import Column, Forest, Model, Schema, nbytes
-from treeattn.training.loop import plain_modes
+from treeattn.train.trainer import plain_modes
 
 Function = BooleanFunction | tuple[ArrayLike, ArrayLike]
 
@@ -63,15 +63,15 @@ def fit_function(
     validation = None if valid is None else "the given validation rows"
     bar = tqdm(disable=not progress, leave=False, bar_format="{elapsed} {desc}")
     with bar, plain_modes("cpu"):
-        job = Job(budget, effort, np.random.default_rng(seed), bar)
+        context = Context(budget, effort, np.random.default_rng(seed), bar)
         if exact:
-            result = judged = learn_exactly(function, job)
+            result = judged = learn_exactly(function, context)
         elif valid is not None:
-            result = judged = choose(function, valid, job).result
+            result = judged = choose(function, valid, context).result
         else:
-            rest, valid = _hold_out(function, job)
-            chosen = choose(rest, valid, job)
-            job.announce("learning from all rows")
+            rest, valid = _hold_out(function, context)
+            chosen = choose(rest, valid, context)
+            context.announce("learning from all rows")
             result, judged = chosen.refit(function), chosen.result
             validation = f"{len(valid):,} held-out rows, before the model learned from them too"
 
@@ -83,9 +83,11 @@ def fit_function(
     )
 
 
-def _hold_out(function: BooleanFunction, job: Job) -> tuple[BooleanFunction, BooleanFunction]:
+def _hold_out(
+    function: BooleanFunction, context: Context
+) -> tuple[BooleanFunction, BooleanFunction]:
     """The rows to learn from, and those to validate on."""
-    rows = job.random.permutation(np.flatnonzero(function.care.any(axis=1)))
+    rows = context.random.permutation(np.flatnonzero(function.care.any(axis=1)))
     count = min(len(rows) // 5, _MAX_HELD_OUT)
     return function.take(rows[count:]), function.take(rows[:count])
 
@@ -107,7 +109,7 @@ def _check_settings(function: BooleanFunction, budget: Budget, effort: float, se
         raise ValueError(f"effort must be a positive number, but is {effort}")
     if budget.max_gates is not None and budget.max_gates < 0:
         raise ValueError(f"max_gates cannot be negative, but is {budget.max_gates}")
-    smallest = nbytes(Draft.constant(function, np.random.default_rng(0)).forest)
+    smallest = nbytes(BitTrees.constant(function, np.random.default_rng(0)).forest)
     if budget.max_bytes is not None and budget.max_bytes < smallest:
         raise ValueError(
             f"max_bytes is {budget.max_bytes}, but the smallest model takes {smallest} bytes"

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from treeattn.data.function import BooleanFunction
+from treeattn.io.function import BooleanFunction
 from treeattn.model import Forest, Model
 from treeattn.text import count
-from treeattn.training.history import History
+from treeattn.train.history import History
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import treeattn
 from treeattn.cli.options import check_output
 from treeattn.cli.pictures import check_picture, save_picture
 from treeattn.cli.showing import describe
-from treeattn.data.examples import Examples, Roles, read_examples
-from treeattn.data.function_files import is_function_file, read_function
-from treeattn.data.tables import open_table
+from treeattn.io.examples import Examples, Roles, read_examples
+from treeattn.io.function_files import is_function_file, read_function
+from treeattn.io.tables import open_table
 from treeattn.model import Model
 from treeattn.table.values import Reading
 from treeattn.text import count, listing
-from treeattn.training.history import History
+from treeattn.train.history import History
 
 _TABLE_OPTIONS = (
     "target",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treeattn.cli.feed import Rows, coded, open_feed
+from treeattn.cli.inputs import Rows, coded, open_input
 from treeattn.cli.options import check_output
 from treeattn.model import Model, Task, open_atomically
 from treeattn.table.frames import Cells, distinct
@@ -33,7 +33,7 @@ def predict(
     _check_destination(output, [model, data])
     loaded = Model.load(model)
     columns = _Columns(loaded, proba, raw)
-    batches = open_feed(data, reading, loaded, keep_totals).with_columns(keep)
+    batches = open_input(data, reading, loaded, keep_totals).with_columns(keep)
     # The header waits for the first batch, so that a bad file gives no output.
     pending = _csv([[columns.cell(name)] for name in [*keep, *columns.names]])
     with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:

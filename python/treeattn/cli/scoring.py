@@ -12,7 +12,8 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.cli.feed import Batches, Rows, coded, open_feed
+from treeattn.cli.inputs import Batches, Rows, coded, open_input
+from treeattn.metrics import Metrics
 from treeattn.model import Column, Model, Task
 from treeattn.table.columns import LabelIndex, is_gap
 from treeattn.table.frames import distinct
@@ -31,7 +32,7 @@ def evaluate(
         raise ValueError(
             f"--target names one column, but the model has {len(loaded.schema.outputs)} outputs"
         )
-    batches = open_feed(data, reading, loaded, keep_totals).with_targets(target)
+    batches = open_input(data, reading, loaded, keep_totals).with_targets(target)
     if loaded.task is Task.CLASSES:
         scores = _classes(loaded, batches)
     else:
@@ -81,41 +82,33 @@ def _classes(model: Model, batches: Batches) -> Scores:
 
 
 def _bits(model: Model, batches: Iterable[tuple[Rows, NDArray]]) -> Scores:
-    rows = rows_wrong = bits = bits_wrong = 0
+    metrics = Metrics()
     for inputs, truth in batches:
-        cared = ~np.isnan(truth)
-        if not np.isin(truth[cared], (0, 1)).all():
+        if not np.isin(truth[~np.isnan(truth)], (0, 1)).all():
             raise ValueError("the model predicts bits, but a target is neither 0 nor 1")
-        wrong = (model.predict(inputs) != truth) & cared
-        rows, rows_wrong = rows + len(truth), rows_wrong + int(wrong.any(axis=1).sum())
-        bits, bits_wrong = bits + int(cared.sum()), bits_wrong + int(wrong.sum())
-    _check_rows(bits, 0)
-    return {"rows": rows, "accuracy": 1 - bits_wrong / bits, "rows_wrong": rows_wrong}
+        metrics.add(model.predict(inputs), truth)
+    _check_rows(int(metrics.count), 0)
+    return {
+        "rows": int(metrics.rows),
+        "accuracy": metrics.accuracy,
+        "rows_wrong": int(metrics.rows_wrong),
+    }
 
 
 def _values(model: Model, batches: Iterable[tuple[Rows, NDArray]]) -> Scores:
-    """The sums are of differences from the first target, so large targets lose no digits."""
-    rows = missing = 0
-    sums = np.zeros((4, len(model.forest.bias)))
-    centre = None
+    metrics, missing = Metrics(), 0
     for inputs, truth in batches:
         if np.isinf(truth).any():
             raise ValueError("a target is infinite")
         known = ~np.isnan(truth).any(axis=1)
-        rows, missing = rows + int(known.sum()), missing + int((~known).sum())
-        if known.any():
-            truth, errors = truth[known], (model.values(inputs) - truth)[known]
-            centre = truth[0] if centre is None else centre
-            terms = truth - centre, (truth - centre) ** 2, errors**2, abs(errors)
-            sums += [term.sum(axis=0) for term in terms]
-    _check_rows(rows, missing)
-    mean, square, squared_error, absolute_error = sums / rows
-    variance = square - mean**2
+        missing += int((~known).sum())
+        metrics.add(model.values(inputs), truth, known)
+    _check_rows(int(metrics.rows), missing)
     return {
-        "rows": rows,
-        "r2": float(np.mean(1 - squared_error / variance)) if variance.all() else None,
-        "rmse": math.sqrt(squared_error.mean()),
-        "mae": float(absolute_error.mean()),
+        "rows": int(metrics.rows),
+        "r2": None if math.isnan(metrics.r2()) else metrics.r2(),
+        "rmse": math.sqrt(metrics.mean_squared_error),
+        "mae": metrics.mean_absolute_error,
     }
 
 

@@ -44,10 +44,10 @@ def show(
 
 def _row(model: Model, data: Path, number: int, reading: Reading) -> list:
     """A file's row, counted from 1, as the user's values."""
-    from treeattn.cli.feed import open_feed
+    from treeattn.cli.inputs import open_input
 
     seen = 0
-    for rows, _ in open_feed(data, reading, model, keep_totals=True).with_columns([]):
+    for rows, _ in open_input(data, reading, model, keep_totals=True).with_columns([]):
         if number <= seen + len(rows):
             cells = zip(rows[number - seen - 1].tolist(), model.schema.columns, strict=True)
             return [_value(x, column) for x, column in cells]

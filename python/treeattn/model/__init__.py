@@ -1,10 +1,11 @@
 """The hardened model. Nothing in this package imports torch, except `Model.to_torch`."""
 
+from treeattn.model.evaluate import project
+from treeattn.model.export.header import get_include
 from treeattn.model.files import open_atomically, write_atomically
-from treeattn.model.forest import Conditions, Forest, Kind, Projection, Task, Tree
-from treeattn.model.header import get_include
+from treeattn.model.forest import Conditions, Forest, Kind, Linear, Task, Tree
 from treeattn.model.model import Model, nbytes
-from treeattn.model.rows import project, to_rows
+from treeattn.model.rows import to_rows
 from treeattn.model.schema import Schema
 from treeattn.table.columns import Column
 from treeattn.table.values import Label
@@ -15,8 +16,8 @@ __all__ = [
     "Forest",
     "Kind",
     "Label",
+    "Linear",
     "Model",
-    "Projection",
     "Schema",
     "Task",
     "Tree",

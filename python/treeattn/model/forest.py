@@ -33,7 +33,7 @@ class Conditions:
 
 
 @dataclass(frozen=True)
-class Projection:
+class Linear:
     """Integer features in front of the conditions.
 
     q_i = clamp(floor(row[columns_i] * 2**exponent_i) - offset_i, -127, 127), or fill_i for NaN
@@ -47,6 +47,17 @@ class Projection:
     weights: NDArray[np.int8]  # [P, I]
     bias: NDArray[np.int32]  # [P]
     shift: NDArray[np.uint8]  # [P]
+
+    @classmethod
+    def reading(
+        cls, columns: np.ndarray, exponent: np.ndarray, offset: np.ndarray, fill: np.ndarray
+    ) -> "Linear":
+        """One that has no outputs yet."""
+        inputs = columns.astype(np.int32), exponent.astype(np.int8), offset.astype(np.int32)
+        weights = np.zeros((0, len(columns)), np.int8)
+        return cls(
+            *inputs, fill.astype(np.int8), weights, np.zeros(0, np.int32), np.zeros(0, np.uint8)
+        )
 
 
 @dataclass(frozen=True)
@@ -79,4 +90,35 @@ class Forest:
     bias: NDArray[np.int32]  # [V]
     unit: NDArray[np.float32]  # [V], positive; all equal unless the task is VALUES
     origin: NDArray[np.float64]  # [V]; zero unless the task is VALUES
-    projection: Projection | None = None
+    projection: Linear | None = None
+
+    def stacked(self, field: str) -> np.ndarray:
+        """A field of all trees, which must have one shape."""
+        return np.stack([getattr(tree, field) for tree in self.trees])
+
+
+def above(features: NDArray[np.integer], values: NDArray[np.floating]) -> Conditions:
+    """The conditions `feature > value`, which a missing value fails."""
+    kinds, never = np.full(len(features), Kind.ABOVE, np.uint8), np.zeros(len(features), bool)
+    return Conditions(features.astype(np.int32), kinds, values.astype(np.float32), never)
+
+
+def complete_trees(
+    condition: np.ndarray,
+    negate: np.ndarray,
+    boundary: np.ndarray,
+    leaves: np.ndarray,
+    scales: np.ndarray,
+) -> tuple[Tree, ...]:
+    """Trees whose nodes are in heap order, from the fields of all of them."""
+    nodes = condition.shape[1]
+    children = np.arange(1, 2 * nodes + 1, dtype=np.int32).reshape(nodes, 2)
+    children = np.where(children < nodes, children, ~(children - nodes))
+    fields = (
+        condition.astype(np.int32),
+        negate,
+        boundary,
+        leaves.astype(np.int32),
+        scales.tolist(),
+    )
+    return tuple(Tree(children, *parts) for parts in zip(*fields, strict=True))

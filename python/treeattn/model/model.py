@@ -11,21 +11,21 @@ from numpy.typing import NDArray
 
 from treeattn import _engine
 from treeattn.model import files
-from treeattn.model.aiger import to_aiger
-from treeattn.model.explain import Explanation, explain, one_row
+from treeattn.model.explain.explanation import Explanation, explain, one_row
+from treeattn.model.explain.rules import rules
+from treeattn.model.explain.wording import Wording
+from treeattn.model.export.aiger import to_aiger
+from treeattn.model.export.header import to_header
 from treeattn.model.files import StrPath
-from treeattn.model.forest import Conditions, Forest, Projection, Task, Tree
-from treeattn.model.header import to_header
+from treeattn.model.forest import Conditions, Forest, Linear, Task, Tree
 from treeattn.model.rows import NATIVE, to_numbers
-from treeattn.model.rules import rules
 from treeattn.model.schema import Schema, plain_outputs
-from treeattn.model.wording import Wording
 from treeattn.table.columns import Column
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from treeattn.hard_module import HardModule
+    from treeattn.model.export.torch_module import HardModule
 
 
 def nbytes(forest: Forest) -> int:
@@ -103,9 +103,9 @@ class Model:
 
     def to_torch(self) -> "HardModule":
         """A module that takes the same activations as the one that was hardened. Imports torch."""
-        from treeattn.hard_module import HardModule
+        from treeattn.model.export.torch_module import HardModule
 
-        return HardModule(self)
+        return HardModule(self._bytes, self.forest, self._schema)
 
     def to_bytes(self) -> bytes:
         """What the C++ header reads: everything but the names and labels."""
@@ -133,7 +133,7 @@ class Model:
             "task": self.task,
             "conditions": Conditions(**fields["conditions"]),
             "trees": tuple(Tree(**tree) for tree in fields["trees"]),
-            "projection": None if projection is None else Projection(**projection),
+            "projection": None if projection is None else Linear(**projection),
         }
         return Forest(**fields | parts)
 
@@ -198,7 +198,7 @@ class Model:
         `row` marks that row's path. `attention` is one row of `layer.attention(x)`, from the layer
         that was hardened into this model.
         """
-        from treeattn.model.plot import plot
+        from treeattn.model.explain.plot import plot
 
         wording = self._wording
         if attention is not None and self._given is not None:

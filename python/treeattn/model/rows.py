@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.model.forest import Projection
 from treeattn.model.schema import Schema
 from treeattn.table.columns import CategoryReader
 from treeattn.table.frames import NUMERIC, Table, as_table, column_names, find_columns
@@ -133,19 +132,3 @@ def _plain_matrix(X: Any, schema: Schema) -> np.ndarray | None:
     with np.errstate(over="ignore"):
         dtype = None if len(types) == 1 and types <= NATIVE else np.float32
         return np.asarray(X, dtype) if type(X) is np.ndarray else X.to_numpy(dtype)
-
-
-def project(projection: Projection | None, rows: NDArray[np.float32]) -> NDArray[np.int32]:
-    """The [rows, projections] integer features of float32 rows."""
-    if projection is None:
-        return np.zeros((len(rows), 0), np.int32)
-    weights = projection.weights.T.astype(np.float64)
-    sums = levels(projection, rows) @ weights  # exact: whole numbers below 2**53
-    return (sums.astype(np.int32) + projection.bias) >> projection.shift
-
-
-def levels(projection: Projection, rows: NDArray[np.float32]) -> NDArray[np.int8]:
-    """The [rows, inputs] integers that a projection weighs."""
-    scaled = rows[:, projection.columns] * np.exp2(projection.exponent.astype(np.float64))
-    clamped = np.clip(np.floor(scaled) - projection.offset, -127, 127)
-    return np.where(np.isnan(clamped), projection.fill, clamped).astype(np.int8)

@@ -7,28 +7,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeattn.hard_trees import HardTrees, Leaves
-from treeattn.model import nbytes
+from treeattn.hardening.trees import settled
+from treeattn.model import Forest, nbytes
+from treeattn.model.forest import complete_trees
 from treeattn.tabular.dataset import Dataset
-from treeattn.tabular.plan import Plan
+from treeattn.tabular.plan import TrainingPlan
 
 
-def tree_bits(plan: Plan, data: Dataset) -> float:
+def tree_bits(plan: TrainingPlan, data: Dataset) -> float:
     slot = (len(plan.ranges()) - 1).bit_length() + 2
     leaf = data.outputs * plan.leaf_bits
     return (2**plan.depth - 1) * plan.slots * slot + 2**plan.depth * leaf + 6
 
 
-def forest_bytes(plan: Plan, data: Dataset) -> int:
+def forest_bytes(plan: TrainingPlan, data: Dataset) -> int:
     """The size of a random forest of this shape."""
     draw = np.random.default_rng(0).integers
     slots = (plan.trees, 2**plan.depth - 1, plan.slots)
     levels = draw(2**plan.leaf_bits, size=(plan.trees, 2**plan.depth, data.outputs))
     unit, origin = np.full(data.outputs, 0.01, np.float32), draw(9, size=data.outputs) / 3
     scales = draw(1, 64, plan.trees, np.int32)
-    leaves = Leaves(levels.astype(np.int32), scales, unit, origin, 0, 0)
     inputs = draw(len(plan.ranges()), size=slots).astype(np.int32)
-    trees = HardTrees(data.task, inputs, inputs % 2 > 0, np.ones(slots, bool), leaves)
+    trees = complete_trees(inputs, inputs % 2 > 0, np.ones(slots, bool), levels, scales)
     half, shape = 2 ** (plan.weight_bits - 1), (plan.projections, len(plan.inputs.columns))
     projection = replace(
         plan.inputs,
@@ -36,11 +36,12 @@ def forest_bytes(plan: Plan, data: Dataset) -> int:
         bias=draw(2**13, size=plan.projections).astype(np.int32),
         shift=draw(8, 12, plan.projections).astype(np.uint8),
     )
-    conditions = plan.conditions(data.columns)
-    return nbytes(trees.forest(data.columns, conditions, projection if shape[0] else None))
+    conditions, bias = plan.conditions(data.columns), np.zeros(data.outputs, np.int32)
+    parts = (conditions, trees, bias, unit, origin, projection if shape[0] else None)
+    return nbytes(settled(Forest(data.task, data.columns, *parts)))
 
 
-def step_work(plan: Plan, data: Dataset) -> float:
+def step_work(plan: TrainingPlan, data: Dataset) -> float:
     """About the nanoseconds that a step takes on one core with AVX2."""
     slots, inputs = plan.nodes * plan.slots, plan.encoder.size + plan.projections * plan.cuts
     lookups = min(plan.encoder.size / 4, len(plan.encoder.groups)) + 1.5 * plan.projections
@@ -51,7 +52,7 @@ def step_work(plan: Plan, data: Dataset) -> float:
     return overhead + 2.2 * slots * inputs + min(plan.batch, len(data)) * row
 
 
-def polish_work(plan: Plan, data: Dataset) -> float:
+def polish_work(plan: TrainingPlan, data: Dataset) -> float:
     """Likewise for each row of a sweep."""
     lookups = plan.depth * plan.slots * (len(plan.encoder.groups) + plan.projections)
     return plan.members * plan.trees * (lookups / 10 + 30 + 3 * data.outputs)

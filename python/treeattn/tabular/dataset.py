@@ -1,14 +1,16 @@
-"""A table as the learner sees it, and how a forest is judged on it."""
+"""A table as the learner sees it, and how a forest does on it."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.hard_trees import above, bias_and_origin
+from treeattn.hardening.trees import settled
+from treeattn.metrics import Metrics
 from treeattn.model import Forest, Model, Task
+from treeattn.model.forest import above
 
-Places = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 _RARE_SHARE = 1 / 64  # four rows of a batch
 
@@ -23,25 +25,25 @@ class Dataset:
     all_rows: NDArray[np.float32]
     all_targets: np.ndarray  # class indices [rows], or bits or standardised values [rows, outputs]
     all_weights: NDArray[np.float32]  # positive, with a mean of about 1
-    places: Places  # in random order
+    indices: Indices  # in random order
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
     def __getitem__(self, part: slice | np.ndarray) -> "Dataset":
-        return replace(self, places=self.places[part])
+        return replace(self, indices=self.indices[part])
 
     @property
     def rows(self) -> NDArray[np.float32]:
-        return self.all_rows[self.places]
+        return self.all_rows[self.indices]
 
     @property
     def target(self) -> np.ndarray:
-        return self.all_targets[self.places]
+        return self.all_targets[self.indices]
 
     @property
     def weight(self) -> NDArray[np.float32]:
-        return self.all_weights[self.places]
+        return self.all_weights[self.indices]
 
     @property
     def columns(self) -> int:
@@ -49,7 +51,7 @@ class Dataset:
 
     @property
     def metric(self) -> str:
-        return "R2" if self.task == Task.VALUES else "accuracy"
+        return {Task.VALUES: "R2", Task.BITS: "subset accuracy"}.get(self.task, "accuracy")
 
     def blocks(self) -> list["Dataset"]:
         """Consecutive parts, each small enough to copy."""
@@ -84,31 +86,26 @@ class Dataset:
     def constant_forest(self) -> Forest:
         """The smallest model of all, which gives the prior."""
         unit = np.full(self.outputs, 1 / 16, np.float32)
-        bias, origin = bias_and_origin(self.task, self.prior(), unit)
-        nothing = above(np.zeros(0, int), np.zeros(0))
-        return Forest(self.task, self.columns, nothing, (), bias, unit, origin)
+        nothing, bias = above(np.zeros(0, int), np.zeros(0)), np.zeros(self.outputs, np.int32)
+        return settled(Forest(self.task, self.columns, nothing, (), bias, unit, self.prior()))
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Evaluation:
     score: float  # the dataset's metric
     error: float  # the mean squared error, of values or probabilities
 
 
-def judge(forest: Forest, data: Dataset) -> Verdict:
-    model, errors, right = Model(forest), [], []
+def evaluate(forest: Forest, data: Dataset) -> Evaluation:
+    model, decisions, values = Model(forest), Metrics(), Metrics()
     for block in data.blocks():
         rows, target = block.rows, block.target
         out = model.values(rows) if data.task == Task.VALUES else model.predict_proba(rows)
         if data.task == Task.CLASSES:  # a class that training never saw is -1, and always wrong
-            right.append(out.argmax(1) == target)
+            decisions.add(out.argmax(1), target, block.weight)
             target = target[:, None] == np.arange(out.shape[1])
         elif data.task == Task.BITS:
-            right.append(((out > 0.5) == (target > 0.5)).all(1))
-        errors.append(np.square(out - target).sum(1))
-    weight = data.weight / data.weight.mean(dtype=np.float64)
-    error = float(np.mean(weight * np.concatenate(errors)))
-    if data.task != Task.VALUES:
-        return Verdict(float(np.mean(weight * np.concatenate(right))), error)
-    variation = np.mean(weight * np.square(data.target - data.prior()).sum(1))
-    return Verdict(float(1 - error / (variation if variation > 1e-12 else 1)), error)
+            decisions.add(out > 0.5, target, block.weight)
+        values.add(out, target, block.weight)
+    score = values.r2(unit=1) if data.task == Task.VALUES else decisions.subset_accuracy
+    return Evaluation(score, values.mean_squared_error * out.shape[1])

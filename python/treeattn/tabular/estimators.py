@@ -32,9 +32,9 @@ from treeattn.tabular.holdout import Holdout, hold_out
 from treeattn.tabular.importance import importances
 from treeattn.tabular.search import Search, Settings
 from treeattn.text import listing
-from treeattn.training.loop import plain_modes
+from treeattn.train.trainer import plain_modes
 
-MOST_PROJECTIONS, MOST_EFFORT = 256, 1000
+MAX_PROJECTIONS, MAX_EFFORT = 256, 1000
 
 
 class _Estimator(BaseEstimator):
@@ -106,21 +106,21 @@ class _Estimator(BaseEstimator):
         target = coding.encode(y)
         split = _split(coding, target, weight, eval_set, groups, settings.seed)
 
-        columns = infer_columns(table, coding.signal(target), split.known)
+        columns = infer_columns(table, coding.signal(target), split.train)
         named, outputs = table.names is not None, _output_names(y, coding)
         schema = Schema(columns, outputs, coding.labels, named, reading=table.reading)
         categorical = np.array([column.categories is not None for column in columns])
         whole = schema.plain and isinstance(X, np.ndarray) and X.dtype == np.float32  # not copied
         rows = to_rows(X, schema) if whole else RowReader(schema).read(table)
-        places = np.append(split.known, split.held)
-        data = Dataset(coding.task, coding.outputs, categorical, rows, target, weight, places)
-        valid = data[len(split.known) :] if len(split.held) else data
+        indices = np.append(split.train, split.valid)
+        data = Dataset(coding.task, coding.outputs, categorical, rows, target, weight, indices)
+        valid = data[len(split.train) :] if len(split.valid) else data
         if eval_set is not None:
             valid = self._given(eval_set, data, schema, coding)
 
         budget = Budget(None if self.max_bytes is None else int(self.max_bytes), coding.restore)
         with plain_modes(settings.device.type):
-            result = Search(data, len(split.known), valid, budget, settings).result()
+            result = Search(data, len(split.train), valid, budget, settings).result()
         columns = tuple(
             replace(column, median=median) if column.categories is None else column
             for column, median in zip(columns, result.medians, strict=True)
@@ -148,10 +148,10 @@ class _Estimator(BaseEstimator):
     def _settings(self) -> Settings:
         if self.max_bytes is not None and not _whole(self.max_bytes, 0, math.inf):
             self._refuse("max_bytes", "None or a whole number of bytes")
-        if self.projections != "auto" and not _whole(self.projections, 0, MOST_PROJECTIONS):
-            self._refuse("projections", f"'auto' or a whole number from 0 to {MOST_PROJECTIONS}")
-        if not (isinstance(self.effort, Real) and 0 < float(self.effort) <= MOST_EFFORT):
-            self._refuse("effort", f"a number above 0 and at most {MOST_EFFORT}")
+        if self.projections != "auto" and not _whole(self.projections, 0, MAX_PROJECTIONS):
+            self._refuse("projections", f"'auto' or a whole number from 0 to {MAX_PROJECTIONS}")
+        if not (isinstance(self.effort, Real) and 0 < float(self.effort) <= MAX_EFFORT):
+            self._refuse("effort", f"a number above 0 and at most {MAX_EFFORT}")
         # None must leave NumPy's global state alone.
         source = np.random.RandomState() if self.random_state is None else self.random_state
         return Settings(
@@ -207,8 +207,8 @@ class _Estimator(BaseEstimator):
                 raise ValueError("it has no row with a target like the training rows'")
         except ValueError as error:
             raise ValueError(f"eval_set: {error}") from None
-        weight, places = np.ones(len(rows), np.float32), np.arange(len(rows))
-        return replace(data, all_rows=rows, all_targets=target, all_weights=weight, places=places)
+        weight, indices = np.ones(len(rows), np.float32), np.arange(len(rows))
+        return replace(data, all_rows=rows, all_targets=target, all_weights=weight, indices=indices)
 
 
 class TreeAttentionClassifier(ClassifierMixin, _Estimator):
@@ -321,14 +321,14 @@ def _split(
     groups: Any,
     seed: int,
 ) -> Holdout:
-    random, places = np.random.default_rng(seed), np.flatnonzero(weight)
+    random, indices = np.random.default_rng(seed), np.flatnonzero(weight)
     if eval_set is None:
         if groups is not None and (groups := np.asarray(groups)).size != len(weight):
             raise ValueError(f"groups must hold one label a row, but its shape is {groups.shape}")
-        return hold_out(places, target if coding.task == Task.CLASSES else None, groups, random)
+        return hold_out(indices, target if coding.task == Task.CLASSES else None, groups, random)
     if groups is not None:
         raise ValueError("eval_set and groups both say what to validate on; give one of them")
-    return Holdout(random.permutation(places), places[:0], "the validation table")
+    return Holdout(random.permutation(indices), indices[:0], "the validation table")
 
 
 def _output_names(y: Any, coding: targets.Targets) -> tuple[str, ...]:

@@ -6,59 +6,59 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from treeattn.tabular.dataset import Places
+from treeattn.tabular.dataset import Indices
 
-SHARE, MOST_ROWS, LEAST_TABLE = 0.15, 20_000, 40
+SHARE, MAX_ROWS, MIN_TABLE = 0.15, 20_000, 40
 
 
 @dataclass(frozen=True)
 class Holdout:
-    known: Places  # both in random order
-    held: Places
+    train: Indices  # both in random order
+    valid: Indices
     phrase: str  # what the validation score is measured on
 
 
 def hold_out(
-    places: Places, classes: np.ndarray | None, groups: Any, random: np.random.Generator
+    indices: Indices, classes: np.ndarray | None, groups: Any, random: np.random.Generator
 ) -> Holdout:
     """Whole groups if there are any, or else an equal share of each class."""
-    places = random.permutation(places)
-    share = min(SHARE, MOST_ROWS / len(places))
+    indices = random.permutation(indices)
+    share = min(SHARE, MAX_ROWS / len(indices))
     if groups is not None:
-        return _whole_groups(places, classes, np.ravel(groups), share, random)
-    strata = pd.Series(0, range(len(places))) if classes is None else pd.Series(classes[places])
+        return _whole_groups(indices, classes, np.ravel(groups), share, random)
+    strata = pd.Series(0, range(len(indices))) if classes is None else pd.Series(classes[indices])
     ranks = strata.groupby(strata).cumcount().to_numpy()
     held = np.floor((ranks + 1) * share) > np.floor(ranks * share)  # never a class's first rows
-    if len(places) < LEAST_TABLE or not held.any():
-        return Holdout(places, places[:0], "the training rows, which are too few to hold any out")
+    if len(indices) < MIN_TABLE or not held.any():
+        return Holdout(indices, indices[:0], "the training rows, which are too few to hold any out")
     phrase = f"{held.sum():,} random rows, which then joined the last steps of training"
-    return Holdout(places[~held], places[held], phrase)
+    return Holdout(indices[~held], indices[held], phrase)
 
 
 def _whole_groups(
-    places: Places,
+    indices: Indices,
     classes: np.ndarray | None,
     groups: Any,
     share: float,
     random: np.random.Generator,
 ) -> Holdout:
-    codes, distinct = pd.factorize(groups[places], use_na_sentinel=False)
+    codes, distinct = pd.factorize(groups[indices], use_na_sentinel=False)
     if len(distinct) < 2:
         raise ValueError("groups has one value only, so no whole group can be held out")
     sizes = np.bincount(codes)
-    order = _group_order(codes, 0 * codes if classes is None else classes[places], random)
+    order = _group_order(codes, 0 * codes if classes is None else classes[indices], random)
     if not len(order):  # each group is the mainstay of a class
         order = _group_order(codes, 0 * codes, random)
-    chosen = order[: np.abs(sizes[order].cumsum() - share * len(places)).argmin() + 1]
+    chosen = order[: np.abs(sizes[order].cumsum() - share * len(indices)).argmin() + 1]
     held = np.isin(codes, chosen)
     phrase = (
         f"{len(chosen):,} of {len(distinct):,} whole groups ({held.sum():,} rows), "
         "which then joined the last steps of training"
     )
-    return Holdout(places[~held], places[held], phrase)
+    return Holdout(indices[~held], indices[held], phrase)
 
 
-def _group_order(groups: np.ndarray, classes: np.ndarray, random: np.random.Generator) -> Places:
+def _group_order(groups: np.ndarray, classes: np.ndarray, random: np.random.Generator) -> Indices:
     """Groups in a random order that spreads each class evenly. Each class's largest is left out."""
     pairs = pd.DataFrame({"group": groups, "kind": classes}).value_counts(sort=False)
     pairs = pairs.sort_values(ascending=False, kind="stable").index.to_frame(index=False)

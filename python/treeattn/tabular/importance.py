@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model import Forest, Model
-from treeattn.model.rows import levels
+from treeattn.model.evaluate import levels
 
 
 def importances(forest: Forest, rows: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeattn.data.encoder import Encoder
-from treeattn.hard_trees import above
-from treeattn.model import Conditions, Projection
-from treeattn.training.recipe import Rates
+from treeattn.model import Conditions, Linear
+from treeattn.model.forest import above
+from treeattn.tabular.encoder import Encoder
+from treeattn.train.trainer import Rates
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     encoder: Encoder
-    inputs: Projection  # without outputs
+    inputs: Linear  # without outputs
     projections: int
     cuts: int  # of each projection
     weight_bits: int

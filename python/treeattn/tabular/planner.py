@@ -5,35 +5,56 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeattn.data.encoder import Survey
-from treeattn.model import Projection, Task
+from treeattn.model import Linear, Task
 from treeattn.tabular.costs import forest_bytes, polish_work, step_work, tree_bits
 from treeattn.tabular.dataset import Dataset
-from treeattn.tabular.plan import Plan
-from treeattn.training.recipe import Rates
+from treeattn.tabular.encoder import BinMapper
+from treeattn.tabular.plan import TrainingPlan
+from treeattn.train.trainer import Rates
 
 _OVERFILL = 1.03  # pruning takes back what is too much, and takes the least useful
-_MOST_MEMBERS = 6
-_LEAST_NODES = 56  # however few the rows, unless the budget says otherwise
-_LEAST_STEPS = 1200  # of a final run: a smaller forest is better than fewer steps
+_MAX_MEMBERS = 6
+_MIN_NODES = 56  # however few the rows, unless the budget says otherwise
+_MIN_STEPS = 1200  # of a final run: a smaller forest is better than fewer steps
+
+# Work, in the units of `step_work`.
+_WORK = 24e9  # of a final run, about 24 s of one core with AVX2
+_LARGE_CELLS, _MAX_SCALING = 2e6, 16  # a larger table gets more, by the root of its size
+_SMALL_ROWS = 6000  # a smaller table gets less, in proportion
+_POLISH_SHARE, _MIN_POLISH_ROWS, _MAX_POLISH_SCORES = 1 / 6, 10_000, 2**25
+
+# Steps grow with the root of the rows. These were tuned on splits of the training rows.
+_FINAL_STEPS, _PILOT_STEPS = 12, 7  # for each root
+_MIN_FINAL_STEPS, _PILOT_STEP_RANGE = 300, (100, 700)
+_GROWN_STEPS = 2.5  # a forest that is worth growing is worth this many times the steps
+_ROWS_PER_NODE = 4  # with fewer, a forest memorises
+
+# The shape.
+_DEEP_NODES = 700  # from here on, depth 4 gives more for a byte than depth 3
+_WIDE_COLUMNS = 32  # beyond this, one column says little, so a node gets a fourth slot
+_PROJECTION_SHARE = 4  # projections take at most one in this many bytes
+_BYTES_PER_CONDITION = 8  # of the budget; each one in use takes about 10 bits
+
+# Tuned likewise: for values, for several logits, and for one.
+_LEAF_DECAY = {"values": 0.15, "many": 0.3, "one": 0.6}
+_CHOICE_DECAY, _RATE = 0.02, 0.03  # the rate is that of the leaves and the projections
 
 
 class Planner:
     def __init__(
         self,
         data: Dataset,
-        survey: Survey,
-        inputs: Projection,
+        bins: BinMapper,
+        inputs: Linear,
         max_bytes: int | None,
         projections: int | None,
         effort: float,
     ) -> None:
-        self.data, self.survey, self.inputs = data, survey, inputs
+        self.data, self.bins, self.inputs = data, bins, inputs
         self.max_bytes, self.projections, self.effort = max_bytes, projections, effort
-        # In the units of `step_work`. A large table is worth more time, but not in proportion.
         cells = len(data) * data.columns
-        self.work = effort * 24e9 * float(np.clip(cells / 2e6, 1, 16)) ** 0.5
-        self.work *= min(1, len(data) / 6000)
+        self.work = effort * _WORK * float(np.clip(cells / _LARGE_CELLS, 1, _MAX_SCALING)) ** 0.5
+        self.work *= min(1, len(data) / _SMALL_ROWS)
 
     def choices(self) -> list[bool]:
         """Whether a plan may be without projections, and whether with them."""
@@ -44,39 +65,47 @@ class Planner:
             return [True]
         return [False] if width < 2 or self._affordable_projections() < 2 else [False, True]
 
-    def final(self, pilot: Plan, growth: float, node_bytes: float, alone: bool = False) -> Plan:
+    def final(
+        self, pilot: TrainingPlan, growth: float, node_bytes: float, alone: bool = False
+    ) -> TrainingPlan:
         """The pilot grown as the rows, the work and the budget allow, as many times as they do.
 
         `node_bytes` is what a node of the pilot took after pruning.
         """
         projected = pilot.projections > 0
-        nodes = round(min(growth * pilot.nodes, max(len(self.data) / 4, _LEAST_NODES)))
-        most_work = self.work / _LEAST_STEPS
+        nodes = round(min(growth * pilot.nodes, max(len(self.data) / _ROWS_PER_NODE, _MIN_NODES)))
+        most_work = self.work / _MIN_STEPS
         while (
-            nodes > _LEAST_NODES and step_work(self._shape(projected, nodes), self.data) > most_work
+            nodes > _MIN_NODES and step_work(self._shape(projected, nodes), self.data) > most_work
         ):
             nodes = int(nodes / 1.1)
         plan = self._within_budget(projected, nodes)
-        least = 300 * min(self.effort, 1)
-        enough = max(least, min(self.effort, 4) * 12 * math.sqrt(len(self.data)))
+        least = _MIN_FINAL_STEPS * min(self.effort, 1)
+        enough = max(least, min(self.effort, 4) * _FINAL_STEPS * math.sqrt(len(self.data)))
         steps = self.work / step_work(plan, self.data)
         room = math.inf if self.max_bytes is None else self.max_bytes / (node_bytes * plan.nodes)
         alone = alone or bool(self.projections)  # each member would learn as many of its own
-        members = 1 if alone else int(max(min(steps / enough, room, _MOST_MEMBERS), 1))
-        steps = np.clip(steps / members, least, enough * (2.5 if growth > 1 else 1))
+        members = 1 if alone else int(max(min(steps / enough, room, _MAX_MEMBERS), 1))
+        steps = np.clip(steps / members, least, enough * (_GROWN_STEPS if growth > 1 else 1))
         plan = replace(plan, members=members, noise=pilot.noise, oversample=pilot.oversample)
         return self._scheduled(plan, steps)
 
-    def pilot(self, projected: bool, nodes: int, noise: float, oversample: bool = False) -> Plan:
+    def pilot(
+        self, projected: bool, nodes: int, noise: float, oversample: bool = False
+    ) -> TrainingPlan:
         """A short run of a small forest."""
-        plan = self._within_budget(projected, min(nodes, max(len(self.data) // 4, _LEAST_NODES)))
-        steps = np.clip(7 * math.sqrt(len(self.data)), 100, 700) * min(self.effort, 1)
+        plan = self._within_budget(
+            projected, min(nodes, max(len(self.data) // _ROWS_PER_NODE, _MIN_NODES))
+        )
+        steps = np.clip(_PILOT_STEPS * math.sqrt(len(self.data)), *_PILOT_STEP_RANGE) * min(
+            self.effort, 1
+        )
         return self._scheduled(replace(plan, noise=noise, oversample=oversample, sweeps=1), steps)
 
-    def _shape(self, projected: bool, nodes: int, thrifty: bool = False) -> Plan:
+    def _shape(self, projected: bool, nodes: int, thrifty: bool = False) -> TrainingPlan:
         """`thrifty` says that the budget binds, so that more trees are worth coarser leaves."""
         outputs, width = self.data.outputs, len(self.inputs.columns)
-        depth = min(3 if nodes < 700 else 4, (nodes + 1).bit_length() - 1)
+        depth = min(3 if nodes < _DEEP_NODES else 4, (nodes + 1).bit_length() - 1)
         # The layer's inputs stay within a power of two, since a slot stores an index among them.
         size = 128 if nodes < 80 else 256 if nodes < (500 if outputs < 3 else 700) else 512
         cuts = 7 if outputs > 2 else 15
@@ -86,17 +115,17 @@ class Planner:
         conditions = max(size - count * cuts, size // 4)
         if self.data.columns > conditions:
             conditions = max(conditions, 512 - count * cuts)
-        if self.max_bytes is not None:  # each one in use takes about 10 bits
-            conditions = min(conditions, max(self.max_bytes // 8, 16))
-        return Plan(
-            encoder=self.survey.encoder(conditions),
+        if self.max_bytes is not None:
+            conditions = min(conditions, max(self.max_bytes // _BYTES_PER_CONDITION, 16))
+        return TrainingPlan(
+            encoder=self.bins.encoder(conditions),
             inputs=self.inputs,
             projections=count,
             cuts=cuts,
             weight_bits=self._weight_bits(),
             trees=max(round(nodes / (2**depth - 1)), 1),
             depth=depth,
-            slots=4 if self.data.columns > 32 else 2 if outputs > 2 and depth < 4 else 3,
+            slots=4 if self.data.columns > _WIDE_COLUMNS else 2 if outputs > 2 and depth < 4 else 3,
             leaf_bits=4 if outputs == 1 or not thrifty else 3 if outputs < 5 else 2,
         )
 
@@ -104,13 +133,15 @@ class Planner:
         return int(np.clip(9 - math.log2(max(len(self.inputs.columns), 1)) * 0.9, 3, 7))
 
     def _affordable_projections(self) -> int:
-        """How many fit in a quarter of the budget."""
+        """How many fit their share, at 16 bits for each input and projection beside the weights."""
         if self.max_bytes is None:
             return 2**16
         width = len(self.inputs.columns)
-        return (8 * self.max_bytes // 4 - 16 * width - 160) // (width * self._weight_bits() + 16)
+        return (8 * self.max_bytes // _PROJECTION_SHARE - 16 * width - 160) // (
+            width * self._weight_bits() + 16
+        )
 
-    def _within_budget(self, projected: bool, nodes: int) -> Plan:
+    def _within_budget(self, projected: bool, nodes: int) -> TrainingPlan:
         plan = self._shape(projected, nodes)
         if self.max_bytes is None or forest_bytes(plan, self.data) <= self.max_bytes:
             return plan
@@ -127,15 +158,21 @@ class Planner:
         most = round(wanted / (2**plan.depth - 1))
         return replace(fitting, trees=max(min(fitting.trees, most), 1))
 
-    def _scheduled(self, plan: Plan, steps: float) -> Plan:
+    def _scheduled(self, plan: TrainingPlan, steps: float) -> TrainingPlan:
         # Real values are a sum of many small leaves, where logits are not.
         size = 0.3 / math.sqrt(plan.trees) if self.data.task == Task.VALUES else 1
-        decay = 0.15 if self.data.task == Task.VALUES else 0.3 if self.data.outputs > 1 else 0.6
+        many = "many" if self.data.outputs > 1 else "one"
+        decay = _LEAF_DECAY["values" if self.data.task == Task.VALUES else many]
         if plan.oversample:
             # Adam keeps a leaf within 1 / decay of the prior, and rounding clips a lone outlier to
             # about a sixth of that. The trees must still lift the rarest class to a logit of 3.
             decay = min(decay, plan.trees / (6 * (np.abs(self.data.prior()).max() + 3)))
-        rates = Rates(choice_decay=0.02, leaves=0.03 * size, leaf_decay=decay / size, others=0.03)
-        affordable = min(self.work / 6 / polish_work(plan, self.data), 2**25 / self.data.outputs)
-        polish_rows = max(int(affordable), 10_000)
+        rates = Rates(
+            choice_decay=_CHOICE_DECAY, leaves=_RATE * size, leaf_decay=decay / size, others=_RATE
+        )
+        affordable = min(
+            self.work * _POLISH_SHARE / polish_work(plan, self.data),
+            _MAX_POLISH_SCORES / self.data.outputs,
+        )
+        polish_rows = max(int(affordable), _MIN_POLISH_ROWS)
         return replace(plan, steps=math.ceil(steps), rates=rates, polish_rows=polish_rows)

@@ -1,6 +1,5 @@
 """The learned projection: whole-number mixes of the columns, cut at equal steps."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,44 +7,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from treeattn.folding import exponents
-from treeattn.grid import ROUND_FROM, best_step
-from treeattn.hard_trees import to_numpy
-from treeattn.model import Projection
+from treeattn.hardening.linear import reading, with_weights
+from treeattn.hardening.trees import to_numpy
+from treeattn.model import Linear
+from treeattn.nn.rounding import ROUND_FROM, Scheduled, best_step
 
-MOST_INPUTS = 1024
+MAX_INPUTS = 1024
 _REACH = 2.0  # the cuts span this many deviations on either side
-_LEAST_DEVIATION = 40.0  # in levels
+_MIN_DEVIATION = 40.0  # in levels
 _TAILS = 0.005  # of the rows on either side may be clamped
 
 
-def projection_inputs(rows: NDArray[np.float32], offered: list[int]) -> Projection:
+def projection_inputs(rows: NDArray[np.float32], offered: list[int]) -> Linear:
     """A projection without outputs yet, on the first of the `offered` columns that vary."""
     columns: list[int] = []
     ranges = []
     for column in offered:
         cells = rows[:, column].astype(np.float64)
-        if len(cells := cells[np.isfinite(cells)]) and len(columns) < MOST_INPUTS:
+        if len(cells := cells[np.isfinite(cells)]) and len(columns) < MAX_INPUTS:
             low, median, high = np.quantile(cells, [_TAILS, 0.5, 1 - _TAILS], method="nearest")
             if low < high:
                 columns.append(column)
                 ranges.append((low, median, high))
     order = np.argsort(columns).astype(np.intp)
     low, median, high = np.reshape(ranges, (-1, 3))[order].T
-    exponent = exponents(low, high)
-    offset = np.floor((low + high) / 2 * np.exp2(exponent))
-    return Projection(
-        columns=np.array(columns, np.int32)[order],
-        exponent=exponent.astype(np.int8),
-        offset=offset.astype(np.int32),
-        fill=(np.floor(median * np.exp2(exponent)) - offset).clip(-127, 127).astype(np.int8),
-        weights=np.zeros((0, len(columns)), np.int8),
-        bias=np.zeros(0, np.int32),
-        shift=np.zeros(0, np.uint8),
-    )
+    return reading(np.array(columns, int)[order], low, median, high)
 
 
-class Projector(nn.Module):
+class Projector(Scheduled):
     """The levels of `inputs` to `count` positions. Each has unit variance, in the scale of `cuts`.
 
     Position p is above cut k where it reaches k + 1, exactly as the hardened projection says.
@@ -58,7 +47,7 @@ class Projector(nn.Module):
 
     def __init__(
         self,
-        inputs: Projection,
+        inputs: Linear,
         sample: Tensor,
         count: int,
         cuts: int,
@@ -77,7 +66,7 @@ class Projector(nn.Module):
         self.directions = nn.Parameter(torch.randn(count, x.shape[1], generator=generator, **like))
 
     @torch.no_grad()
-    def move_to(self, progress: float) -> None:
+    def set_progress(self, progress: float) -> None:
         if progress >= ROUND_FROM and not self.rounding:
             self.unit.copy_(self._best_unit())
             self.rounding = True
@@ -97,24 +86,19 @@ class Projector(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x - self.mean, self.weights()) + (self.cuts + 1) / 2
 
-    def harden(self) -> Projection:
+    def harden(self) -> Linear:
         unit, half = (
             to_numpy(self.unit if self.rounding else self._best_unit())[:, 0],
             2 ** (self.bits - 1),
         )
         weights = (to_numpy(self.weights()) / unit[:, None]).round().clip(-half, half - 1)
         bias = (self.cuts + 1) / 2 / unit - weights @ to_numpy(self.mean)
-        return replace(
-            self.inputs,
-            weights=weights.astype(np.int8),
-            bias=bias.round().astype(np.int32),
-            shift=(-np.log2(unit)).round().astype(np.uint8),
-        )
+        return with_weights(self.inputs, weights, bias, -np.log2(unit))
 
 
 def _basis(covariance: Tensor) -> Tensor:
     """Standardises the inputs, without blowing up rare ones, and evens out their correlations."""
-    scale = covariance.diagonal().sqrt().clamp_min(_LEAST_DEVIATION).reciprocal()
+    scale = covariance.diagonal().sqrt().clamp_min(_MIN_DEVIATION).reciprocal()
     values, vectors = torch.linalg.eigh(covariance * scale * scale[:, None])
     damping = len(values) ** 2 / 200  # among many inputs, the weak directions are noise
     return vectors * (values + damping).rsqrt() @ vectors.T * scale

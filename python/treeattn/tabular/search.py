@@ -7,24 +7,24 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from treeattn.data.encoder import Survey
 from treeattn.model import Forest, Task
 from treeattn.tabular.budget import Budget
-from treeattn.tabular.committee import Committee
-from treeattn.tabular.dataset import Dataset, judge
-from treeattn.tabular.plan import Plan
+from treeattn.tabular.dataset import Dataset, evaluate
+from treeattn.tabular.encoder import BinMapper
+from treeattn.tabular.ensemble import Ensemble
+from treeattn.tabular.plan import TrainingPlan
 from treeattn.tabular.planner import Planner
 from treeattn.tabular.projector import projection_inputs
-from treeattn.training.history import History
-from treeattn.training.loop import progress_bar
-from treeattn.training.seeds import derive
+from treeattn.train.history import History
+from treeattn.train.seeds import derive
+from treeattn.train.trainer import progress_bar
 
 _PILOT_NODES = 336
 _SOLVED = 1e-3  # a share of the prior's error that leaves nothing to gain
 _NOISES, _FEW_ROWS = (0, 0.08, 0.2), 8000
 _CLEARLY = 1.1  # an error this many times another is clearly worse
 _MIN_COPIES = 4  # a class is rare where a batch has less than one row of it
-_LEAST_GAP = 0.05  # as a share of the error; below it, nothing is memorised for noise to prevent
+_MIN_GAP = 0.05  # as a share of the error; below it, nothing is memorised for noise to prevent
 _GROWTH = ((0.15, math.inf), (0.04, 2), (-0.06, 1), (-math.inf, 1 / 3))  # by a pilot's gain
 _CHECKS = (0.2, 0.4, 0.6, 0.8)  # the progress at which the history gets the hard model's score
 JOIN_AT = 0.7  # the progress at which held-out rows join the training
@@ -50,7 +50,7 @@ class Result:
 
 @dataclass(frozen=True)
 class _Trial:
-    plan: Plan
+    plan: TrainingPlan
     forest: Forest
     error: float
     gap: float  # by which the error is lower on the training rows
@@ -63,54 +63,54 @@ class _Trial:
 
 
 class Search:
-    """Trains on the first `known` rows of `data`, and judges on `valid`.
+    """Trains on the first `n_train` rows of `data`, and judges on `valid`.
 
     The other rows of `data` are `valid`'s. They join the last run after its last validation.
     """
 
     def __init__(
-        self, data: Dataset, known: int, valid: Dataset, budget: Budget, settings: Settings
+        self, data: Dataset, n_train: int, valid: Dataset, budget: Budget, settings: Settings
     ) -> None:
-        self.data, self.known, self.valid = data, known, valid
+        self.data, self.n_train, self.valid = data, n_train, valid
         self.budget, self.settings = budget, settings
         if budget.excess(smallest := data.constant_forest()) > 0:
             raise ValueError(
                 f"max_bytes is {budget.max_bytes}, but the smallest model of this table takes "
                 f"{budget.size(smallest)} bytes"
             )
-        self.solved = _SOLVED * max(judge(smallest, data).error, 1e-12)
-        sample = data[:known][: max(2000, min(3_000_000 // data.columns, 60_000))]
+        self.solved = _SOLVED * max(evaluate(smallest, data).error, 1e-12)
+        sample = data[:n_train][: max(2000, min(3_000_000 // data.columns, 60_000))]
         rows, target = sample.rows, sample.target
         if data.task != Task.CLASSES and data.outputs > 8:  # a few random mixes tell enough
             target = target @ np.random.default_rng(0).normal(size=(data.outputs, 8))
-        survey = Survey(rows, data.categorical, target, sample.weight, 512)
-        self.medians, self.varying = [c.stand_in for c in survey.columns], set(survey.ranking())
-        numbers = [column for column in survey.ranking() if not data.categorical[column]]
+        bins = BinMapper(rows, data.categorical, target, sample.weight, 512)
+        self.medians, self.varying = [c.stand_in for c in bins.columns], set(bins.ranking())
+        numbers = [column for column in bins.ranking() if not data.categorical[column]]
         inputs = projection_inputs(rows, numbers if settings.projections != 0 else [])
-        wishes = (budget.max_bytes, settings.projections, settings.effort)
-        self.planner = Planner(data, survey, inputs, *wishes)
+        limits = (budget.max_bytes, settings.projections, settings.effort)
+        self.planner = Planner(data, bins, inputs, *limits)
 
     def result(self) -> Result:
         if not np.ptp(self.data.target, 0).any():
             forest = self.data.constant_forest()
-            score, history = judge(forest, self.valid).score, History(metric=self.data.metric)
+            score, history = evaluate(forest, self.valid).score, History(metric=self.data.metric)
             return Result(forest, score, history, self.medians, self.varying)
         plan, history = self._choose(), History(metric=self.data.metric)
-        committee = Committee(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
-        end = JOIN_AT if self.known < len(self.data) else 1
+        ensemble = Ensemble(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
+        end = JOIN_AT if self.n_train < len(self.data) else 1
         with self._bar(plan.members * plan.steps, "fitting") as bar:
             for progress in (p for p in _CHECKS if p < end):
-                committee.train(self.known, progress, bar)
-                score = judge(committee.forest(self.known, sweeps=0), self.valid).score
+                ensemble.train(self.n_train, progress, bar)
+                score = evaluate(ensemble.forest(self.n_train, sweeps=0), self.valid).score
                 history.validated(round(progress * plan.steps), score)
-            committee.train(self.known, end, bar)
-            forest = committee.forest(self.known, plan.sweeps, self.budget)
-            history.validated(round(end * plan.steps), judge(forest, self.valid).score)
+            ensemble.train(self.n_train, end, bar)
+            forest = ensemble.forest(self.n_train, plan.sweeps, self.budget)
+            history.validated(round(end * plan.steps), evaluate(forest, self.valid).score)
             if end < 1:
-                committee.train(len(self.data), 1, bar)
-                final = committee.forest(len(self.data), plan.sweeps, self.budget)
+                ensemble.train(len(self.data), 1, bar)
+                final = ensemble.forest(len(self.data), plan.sweeps, self.budget)
                 forest = forest if self._clearly_worse(final, forest) else final
-        history.loss = committee.losses()
+        history.loss = ensemble.losses()
         offered = {group.column for group in plan.encoder.groups} & self.varying
         offered |= set(plan.inputs.columns.tolist() if plan.projections else ())
         return Result(forest, history.valid_scores[-1], history, self.medians, offered)
@@ -122,14 +122,17 @@ class Search:
         """
         rare = self.data.copies() >= _MIN_COPIES
         for rows in (self.valid, *([self.data[rare]] if rare.any() else [])):
-            if judge(final, rows).error > _CLEARLY * judge(validated, rows).error + self.solved:
+            if (
+                evaluate(final, rows).error
+                > _CLEARLY * evaluate(validated, rows).error + self.solved
+            ):
                 return True
         return False
 
-    def _choose(self) -> Plan:
+    def _choose(self) -> TrainingPlan:
         planner = self.planner
         # Few rows are likely to want noise, so that is how their projections are judged.
-        first = _NOISES[self.known < _FEW_ROWS]
+        first = _NOISES[self.n_train < _FEW_ROWS]
         plans = (planner.pilot(projected, _PILOT_NODES, first) for projected in planner.choices())
         # Projections take conditions from the categories, which they cannot read in their place.
         handicap = 1 + 0.03 * self.data.categorical.mean()
@@ -158,7 +161,7 @@ class Search:
         trial = self._pilot(
             self.planner.pilot(plan.projections > 0, _PILOT_NODES, plan.noise, True)
         )
-        before, after = (judge(each.forest, self.valid[rare]).error for each in (first, trial))
+        before, after = (evaluate(each.forest, self.valid[rare]).error for each in (first, trial))
         return trial if after < before / 2 and trial.error < _CLEARLY * first.error else first
 
     def _best_noise(self, first: _Trial) -> _Trial:
@@ -166,7 +169,7 @@ class Search:
             return first
         best, at = first, _NOISES.index(first.plan.noise)
         for noise in _NOISES[at + 1 :]:
-            if best.gap < _LEAST_GAP * best.error:
+            if best.gap < _MIN_GAP * best.error:
                 break
             trial = self._pilot(replace(first.plan, noise=noise))
             if trial.outlook >= best.outlook:
@@ -178,18 +181,18 @@ class Search:
             return quiet if quiet.outlook < 0.85 * first.outlook else first
         return best
 
-    def _pilot(self, plan: Plan) -> _Trial:
-        data = self.data[: min(self.known, plan.steps * plan.batch)]
-        committee = Committee(plan, data, derive(self.settings.seed, 0), self.settings.device)
+    def _pilot(self, plan: TrainingPlan) -> _Trial:
+        data = self.data[: min(self.n_train, plan.steps * plan.batch)]
+        ensemble = Ensemble(plan, data, derive(self.settings.seed, 0), self.settings.device)
         label = f"trying {plan.trees} trees, {plan.projections} projections, noise {plan.noise}"
         with self._bar(plan.steps, label) as bar:
-            committee.train(len(data), 1, bar)
-            forest = committee.forest(len(data), plan.sweeps, self.budget)
-            verdict = judge(forest, self.valid)
-            bar.set_postfix_str(f"{data.metric} {verdict.score:.4f}", refresh=False)
-        gap = verdict.error - judge(forest, data[:20_000]).error
+            ensemble.train(len(data), 1, bar)
+            forest = ensemble.forest(len(data), plan.sweeps, self.budget)
+            evaluation = evaluate(forest, self.valid)
+            bar.set_postfix_str(f"{data.metric} {evaluation.score:.4f}", refresh=False)
+        gap = evaluation.error - evaluate(forest, data[:20_000]).error
         node_bytes = self.budget.size(forest) / plan.nodes
-        return _Trial(plan, forest, max(verdict.error, self.solved / 2), gap, node_bytes)
+        return _Trial(plan, forest, max(evaluation.error, self.solved / 2), gap, node_bytes)
 
     def _bar(self, steps: int, label: str) -> tqdm:
         return progress_bar(steps, self.settings.verbose, label)

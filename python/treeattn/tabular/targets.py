@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 from sklearn.utils.validation import check_array, column_or_1d
 
-from treeattn.hard_trees import rescaled
+from treeattn.hardening.trees import rescaled
 from treeattn.model import Forest, Label, Task
 from treeattn.table.columns import LabelIndex
 from treeattn.table.values import Reading, category_key, label
 from treeattn.text import listing
 
-MOST_CLASSES = 4096
-_LARGEST, _LEAST_DEVIATION = 1e36, 1e-33  # a model's unit is a float32
+MAX_CLASSES = 4096
+_LARGEST, _MIN_DEVIATION = 1e36, 1e-33  # a model's unit is a float32
 _FARTHEST = 1e15  # in deviations; its square is a float32
 
 
@@ -114,8 +114,8 @@ def classes_or_bits(y: Any) -> Classes | Bits:
         classes = classes[first]
     if len(classes) < 2:
         raise ValueError(f"y holds one class, {label(classes[0])!r}, and needs at least two")
-    if len(classes) > MOST_CLASSES:
-        raise ValueError(f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}")
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(f"y has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}")
     return Classes(classes)
 
 
@@ -126,10 +126,10 @@ def values(y: Any, weight: np.ndarray) -> Values:
     varies, weight = np.ptp(numbers, 0) > 0, weight[weight > 0]
     mean = np.where(varies, np.average(numbers, 0, weight), numbers[0])
     deviation = np.sqrt(np.average(np.square(numbers - mean), 0, weight))
-    if (varies & (deviation < _LEAST_DEVIATION)).any():
-        raise ValueError(f"y varies by under {_LEAST_DEVIATION}, which a model cannot; rescale it")
+    if (varies & (deviation < _MIN_DEVIATION)).any():
+        raise ValueError(f"y varies by under {_MIN_DEVIATION}, which a model cannot; rescale it")
     # A constant target is its mean, and what the trees add to it must vanish.
-    return Values(mean, np.where(varies, deviation, _LEAST_DEVIATION))
+    return Values(mean, np.where(varies, deviation, _MIN_DEVIATION))
 
 
 def _labels(y: Any, warn: bool = False) -> np.ndarray:

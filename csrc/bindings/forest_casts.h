@@ -1,0 +1,147 @@
+// A forest between its C++ and Python forms. Python gets dicts of its dataclasses' fields.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+
+#include "format/forest.h"
+
+namespace treeattn {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+constexpr int kAligned = py::detail::npy_api::NPY_ARRAY_ALIGNED_;
+
+template <typename T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast | kAligned>;
+
+template <typename T>
+std::vector<T> field(py::handle owner, const char* name) {
+  const Array<T> array(owner.attr(name));
+  return std::vector<T>(array.data(), array.data() + array.size());
+}
+
+template <typename T, typename Source>
+Array<T> to_array(const std::vector<Source>& values, std::vector<size_t> shape = {}) {
+  Array<T> array(shape.empty() ? std::vector<size_t>{values.size()} : shape);
+  std::copy(values.begin(), values.end(), array.mutable_data());
+  return array;
+}
+
+inline std::vector<Forest::Test> read_conditions(py::handle source, uint32_t n_columns) {
+  const auto feature = field<int32_t>(source, "feature");
+  const auto kind = field<uint8_t>(source, "kind");
+  const auto value = field<float>(source, "value");
+  const auto if_missing = field<bool>(source, "if_missing");
+  const size_t n = feature.size();
+  if (kind.size() != n || value.size() != n || if_missing.size() != n) {
+    throw py::value_error("invalid forest: the conditions' arrays differ in length");
+  }
+  std::vector<Forest::Test> tests;
+  for (size_t c = 0; c < n; ++c) {
+    const auto index = static_cast<uint32_t>(feature[c]);
+    const bool projected = index >= n_columns;
+    if (kind[c] > (projected ? kAbove : kMissing)) {
+      throw py::value_error("invalid forest: a condition's kind does not suit its feature");
+    }
+    tests.push_back({projected ? kProjected : static_cast<Kind>(kind[c]),
+                     projected ? index - n_columns : index, value[c], if_missing[c]});
+  }
+  return tests;
+}
+
+inline Forest::Tree read_tree(py::handle source) {
+  const Array<int32_t> children(source.attr("children")), condition(source.attr("condition"));
+  const Array<bool> negate(source.attr("negate")), boundary(source.attr("boundary"));
+  const py::ssize_t n = children.size() / 2, slots = n == 0 ? 0 : condition.size() / n;
+  if (children.size() != 2 * n || condition.size() != n * slots ||
+      negate.size() != condition.size() || boundary.size() != condition.size()) {
+    throw py::value_error("invalid forest: a tree's arrays disagree in shape");
+  }
+  Forest::Tree tree{{}, field<int32_t>(source, "leaves"), source.attr("scale").cast<int32_t>()};
+  for (py::ssize_t node = 0; node < n; ++node) {
+    std::vector<Slot> chain;
+    chain.reserve(slots);
+    for (py::ssize_t s = node * slots; s < (node + 1) * slots && condition.data()[s] != -1; ++s) {
+      chain.push_back(
+          {static_cast<uint32_t>(condition.data()[s]), negate.data()[s], boundary.data()[s]});
+    }
+    tree.nodes.push_back(
+        {{children.data()[2 * node], children.data()[2 * node + 1]}, std::move(chain)});
+  }
+  return tree;
+}
+
+inline Forest read_forest(py::handle source) {
+  Forest forest{};
+  forest.task = static_cast<Task>(source.attr("task").cast<uint32_t>());
+  forest.n_columns = source.attr("n_columns").cast<uint32_t>();
+  forest.conditions = read_conditions(source.attr("conditions"), forest.n_columns);
+  for (py::handle tree : source.attr("trees")) forest.trees.push_back(read_tree(tree));
+  forest.bias = field<int32_t>(source, "bias");
+  forest.unit = field<float>(source, "unit");
+  forest.origin = field<double>(source, "origin");
+  if (const py::object p = source.attr("projection"); !p.is_none()) {
+    forest.projection = {field<int32_t>(p, "columns"), field<int32_t>(p, "exponent"),
+                         field<int32_t>(p, "offset"),  field<int32_t>(p, "fill"),
+                         field<int32_t>(p, "weights"), field<int32_t>(p, "bias"),
+                         field<int32_t>(p, "shift")};
+  }
+  return forest;
+}
+
+inline py::dict conditions_fields(const Forest& forest) {
+  std::vector<uint32_t> feature, kind, if_missing;
+  std::vector<float> value;
+  for (const Forest::Test& test : forest.conditions) {
+    const bool projected = test.kind == kProjected;
+    feature.push_back(test.feature + (projected ? forest.n_columns : 0));
+    kind.push_back(projected ? kAbove : test.kind);
+    value.push_back(test.value);
+    if_missing.push_back(test.if_missing);
+  }
+  return py::dict("feature"_a = to_array<int32_t>(feature), "kind"_a = to_array<uint8_t>(kind),
+                  "value"_a = to_array<float>(value), "if_missing"_a = to_array<bool>(if_missing));
+}
+
+inline py::dict tree_fields(const Forest::Tree& tree) {
+  const size_t n = tree.nodes.size(), outputs = tree.leaves.size() / (n + 1);
+  size_t slots = 1;
+  for (const Forest::Node& node : tree.nodes) slots = std::max(slots, node.chain.size());
+  std::vector<int32_t> children, condition(n * slots, -1), negate(n * slots), boundary(n * slots);
+  for (size_t node = 0; node < n; ++node) {
+    children.insert(children.end(), tree.nodes[node].children, tree.nodes[node].children + 2);
+    size_t at = node * slots;
+    for (const Slot& slot : tree.nodes[node].chain) {
+      condition[at] = static_cast<int32_t>(slot.condition);
+      negate[at] = slot.negate;
+      boundary[at++] = slot.boundary;
+    }
+  }
+  return py::dict("children"_a = to_array<int32_t>(children, {n, 2}),
+                  "condition"_a = to_array<int32_t>(condition, {n, slots}),
+                  "negate"_a = to_array<bool>(negate, {n, slots}),
+                  "boundary"_a = to_array<bool>(boundary, {n, slots}),
+                  "leaves"_a = to_array<int32_t>(tree.leaves, {n + 1, outputs}),
+                  "scale"_a = tree.scale);
+}
+
+inline py::list trees_fields(const Forest& forest) {
+  py::list trees;
+  for (const Forest::Tree& tree : forest.trees) trees.append(tree_fields(tree));
+  return trees;
+}
+
+inline py::object projection_fields(const Forest::Projection& p) {
+  if (p.bias.empty()) return py::none();
+  return py::dict("columns"_a = to_array<int32_t>(p.columns),
+                  "exponent"_a = to_array<int8_t>(p.exponent),
+                  "offset"_a = to_array<int32_t>(p.offset), "fill"_a = to_array<int8_t>(p.fill),
+                  "weights"_a = to_array<int8_t>(p.weights, {p.bias.size(), p.columns.size()}),
+                  "bias"_a = to_array<int32_t>(p.bias), "shift"_a = to_array<uint8_t>(p.shift));
+}
+
+}  // namespace treeattn

@@ -1,1 +1,0 @@
-"""Readers and the column encoder. Nothing in this package imports torch."""

@@ -1,0 +1,1 @@
+"""From torch modules to the integer parts of a `Model`."""

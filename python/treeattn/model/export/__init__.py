@@ -1,0 +1,1 @@
+"""A model as C, as a circuit and as a torch module."""

@@ -1,0 +1,1 @@
+"""The torch modules, their losses and their schedule."""

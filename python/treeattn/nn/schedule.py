@@ -1,0 +1,68 @@
+"""Tree layers inside larger modules: their schedule, and their first sight of the data."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from treeattn.nn.rounding import Scheduled
+from treeattn.nn.thresholds import Thresholds
+
+
+def anneal(module: nn.Module, progress: float) -> None:
+    """Moves every TreeAttention and Thresholds in `module` along its schedule, from 0 to 1.
+
+    From then on, Thresholds that follow a Linear in a Sequential keep the ranges of that Linear's
+    inputs in training, which `harden` needs.
+    """
+    if not 0 <= progress <= 1:
+        raise ValueError(f"progress must be from 0 to 1, but is {progress}")
+    for part in module.modules():
+        if isinstance(part, Scheduled):
+            part.set_progress(progress)
+        for first, second in pairwise(chain(part)):
+            if isinstance(second, Thresholds) and is_linear(first):
+                second.linear_inputs.watch(first)
+
+
+@torch.no_grad()
+def calibrate(module: nn.Module, x: Any) -> None:
+    """Runs `module` on sample rows, to calibrate its Thresholds that are new and untrained."""
+
+    def before(part: Any, inputs: tuple[Tensor, ...]) -> None:
+        if not part.calibrated and part.progress == 0:
+            part.calibrate(*inputs)
+
+    parts = [part for part in module.modules() if isinstance(part, Thresholds)]
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_pre_hook(before))
+        if parts:
+            module(x)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients, after which each part has its own mode again."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def chain(module: nn.Module) -> list[nn.Module]:
+    """The parts that run one after the other, through nested Sequentials."""
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        return [part for child in module for part in chain(child)]
+    return [module]
+
+
+def is_linear(part: nn.Module) -> TypeGuard[nn.Linear]:
+    return type(part).forward is nn.Linear.forward

@@ -1,0 +1,1 @@
+"""Discrete steps on hard trees, which csrc/refine implements."""
