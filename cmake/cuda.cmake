@@ -41,6 +41,7 @@ foreach(real float double)
   target_compile_definitions(treeattn_cuda_${real} PRIVATE TREEATTN_REAL=${real})
 endforeach()
 
+set_target_properties(treeattn_ops PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_compile_definitions(treeattn_ops PRIVATE TREEATTN_WITH_CUDA)
 # Torch's own CUDA runtime may be another version; neither must see the other's symbols.
 target_link_options(treeattn_ops PRIVATE LINKER:--exclude-libs,ALL)

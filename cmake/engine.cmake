@@ -21,6 +21,7 @@ add_library(treeattn_engine STATIC EXCLUDE_FROM_ALL
   ${csrc}/engine/plan_sums.cpp
   ${csrc}/engine/plan_trees.cpp
   ${csrc}/engine/row_reader.cpp
+  ${csrc}/engine/staged_engine.cpp
   ${csrc}/engine/walker.cpp
   ${csrc}/format/decode.cpp
   ${csrc}/format/encode.cpp
@@ -29,14 +30,15 @@ add_library(treeattn::engine ALIAS treeattn_engine)
 target_include_directories(treeattn_engine PRIVATE ${csrc})
 target_link_libraries(treeattn_engine PUBLIC treeattn_header PRIVATE -pthread)
 
-treeattn_add_for_each_isa(treeattn_engine treeattn_block ${csrc}/engine/block_kernel.cpp
-  $<$<NOT:$<CONFIG:Debug>>:-O3>)
+foreach(kernel block stage)
+  treeattn_add_for_each_isa(treeattn_engine treeattn_${kernel} ${csrc}/engine/${kernel}_kernel.cpp
+    $<$<NOT:$<CONFIG:Debug>>:-O3>)
+endforeach()
 
 if(SKBUILD)
   pybind11_add_module(_engine NO_EXTRAS ${csrc}/bindings/engine_module.cpp)
   target_include_directories(_engine PRIVATE ${csrc})
   target_link_libraries(_engine PRIVATE treeattn_engine)
   install(TARGETS _engine DESTINATION treeattn)
-  install(FILES ${csrc}/include/treeattn/model.h ${csrc}/include/treeattn/packed.h
-    DESTINATION treeattn/include/treeattn)
+  install(DIRECTORY ${csrc}/include DESTINATION treeattn PATTERN engine.h EXCLUDE)
 endif()

@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from treeattn import (
+    Model,
     Thresholds,
     TreeAttention,
     WithLoss,
@@ -21,8 +22,9 @@ from treeattn import (
     harden,
     harden_network,
 )
-from treeattn.hardening.linear import fold
-from treeattn.model import project
+from treeattn.hardening.builder import Builder, Weighing
+from treeattn.model import evaluate
+from treeattn.model.stages import Shape
 from treeattn.nn.ranges import quartiles
 
 
@@ -110,9 +112,11 @@ def test_a_folded_linear_differs_only_near_its_thresholds(kinds, seed):
     weight = random.normal(size=(3, len(kinds))) / scales
     features, spread = x @ weight.T, np.linalg.norm(weight * scales, axis=1)
     cuts = np.median(features, 0)[:, None] + spread[:, None] * [-1, -0.3, 0.2, 1e9]
-    projection, whole = fold(weight, cuts, spread, quartiles(torch.tensor(x)).double().numpy())
+    builder, ranges = Builder(Shape(1, 1, len(kinds))), quartiles(torch.tensor(x)).double().numpy()
+    builder.weigh(Weighing(weight[..., None, None], np.zeros(3), None, ranges))
+    conditions, projection, _ = builder.compare(cuts, spread)
     margins = (features[..., None] - cuts) / spread[:, None]
-    wrong = (project(projection, x)[..., None] > whole) != (margins > 0)
+    wrong = evaluate.truths(conditions, projection, x).reshape(margins.shape) != (margins > 0)
     usual = ~(x == 1e6).any(1)
     assert np.abs(margins[usual][wrong[usual]]).max(initial=0) < (
         0.5 if "outlier" in kinds else 0.1
@@ -165,9 +169,9 @@ def test_constant_inputs_harden():
 
 def test_what_cannot_be_hardened_is_named():
     module = projected()
-    with pytest.raises(ValueError, match="but got Tanh, Thresholds, TreeAttention"):
+    with pytest.raises(ValueError, match="cannot take Tanh"):
         harden(nn.Sequential(nn.Tanh(), module[1:]))
-    with pytest.raises(ValueError, match="give 8 beliefs, but the TreeAttention takes 12"):
+    with pytest.raises(ValueError, match="gives 8 beliefs, but it takes 12"):
         harden(nn.Sequential(Thresholds(4, 2), module[2]))
     with pytest.raises(ValueError, match=r"rows \[..., 5\], but is \[3, 4\]"):
         harden(module, torch.ones(3, 4))
@@ -221,12 +225,16 @@ def test_two_stacked_layers_learn_together(between):
     assert hard_accuracy(both=False) < 0.9
 
 
-@pytest.mark.parametrize(("name", "cost"), [("conv_head", 1), ("hidden_layer", 2.5)])
-def test_the_examples_harden_at_little_cost(name, cost, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "cost"), [("conv_head", 1), ("hidden_layer", 2.5)]
+)
+def test_the_examples_harden_at_little_cost(name, cost, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     folder = Path(__file__).parents[1] / "examples" / "networks"
     monkeypatch.syspath_prepend(folder)
     result = runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")["result"]
     assert result.hard >= max(result.soft - cost, result.mlp - 3, 94)
+    assert Model.load(f"{name}.tam").nbytes == result.nbytes
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -9,17 +9,6 @@
 namespace treeattn {
 namespace {
 
-// The fields of the Python Forest, with a dict for each of its parts.
-py::dict forest_fields(const Engine& engine) {
-  const Forest forest = decode(engine.model());
-  return py::dict("task"_a = static_cast<int>(forest.task), "n_columns"_a = forest.n_columns,
-                  "conditions"_a = conditions_fields(forest), "trees"_a = trees_fields(forest),
-                  "bias"_a = to_array<int32_t>(forest.bias),
-                  "unit"_a = to_array<float>(forest.unit),
-                  "origin"_a = to_array<double>(forest.origin),
-                  "projection"_a = projection_fields(forest.projection));
-}
-
 template <typename T>
 bool holds_aligned(const py::array& array) {
   const auto fits = [](auto bytes) { return bytes % py::ssize_t{sizeof(T)} == 0; };
@@ -75,14 +64,15 @@ void bind_field(Class& type, const char* name, Value Model::* member) {
 
 PYBIND11_MODULE(_engine, module) {
   module.def("instruction_set", [] { return isa_name(active_isa()); });
-  module.def("encode", [](py::handle forest) {
-    const std::vector<uint8_t> bytes = encode(read_forest(forest));
+  module.def("encode", [](py::handle network) {
+    const std::vector<uint8_t> bytes = encode(read_network(network));
     return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   });
 
   py::class_<Engine> engine(module, "Engine");
   engine.def(py::init([](std::string_view bytes) { return Engine(bytes.data(), bytes.size()); }));
-  engine.def("forest_fields", &forest_fields);
+  engine.def("network_fields",
+             [](const Engine& self) { return network_fields(decode(self.model())); });
   engine.def("scores", [](const Engine& self, const py::array& rows, int threads) {
     return run(self, &Engine::scores, rows, self.model().n_outputs, threads);
   });
@@ -90,7 +80,7 @@ PYBIND11_MODULE(_engine, module) {
     return run(self, &Engine::classes, rows, -1, threads);
   });
   engine.def("leaves", [](const Engine& self, const py::array& rows, int threads) {
-    return run(self, &Engine::leaves, rows, self.model().n_trees, threads);
+    return run(self, &Engine::leaves, rows, self.model().only.forest.n_trees, threads);
   });
   engine.def("values", [](const Engine& self, const py::array& rows, int threads) {
     return run(self, &Engine::values, rows, self.model().n_outputs, threads);
@@ -99,8 +89,7 @@ PYBIND11_MODULE(_engine, module) {
   bind_field(engine, "task", &Model::task);
   bind_field(engine, "n_columns", &Model::n_columns);
   bind_field(engine, "n_outputs", &Model::n_outputs);
-  bind_field(engine, "n_trees", &Model::n_trees);
-  bind_field(engine, "n_nodes", &Model::n_nodes);
+  bind_field(engine, "n_stages", &Model::n_stages);
 }
 
 }  // namespace treeattn

@@ -1,4 +1,4 @@
-// A forest between its C++ and Python forms. Python gets dicts of its dataclasses' fields.
+// A model's parts between their C++ and Python forms. Python gets dicts of its dataclasses' fields.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -38,14 +38,14 @@ inline std::vector<Forest::Test> read_conditions(py::handle source, uint32_t n_c
   const auto if_missing = field<bool>(source, "if_missing");
   const size_t n = feature.size();
   if (kind.size() != n || value.size() != n || if_missing.size() != n) {
-    throw py::value_error("invalid forest: the conditions' arrays differ in length");
+    throw py::value_error("invalid model: the conditions' arrays differ in length");
   }
   std::vector<Forest::Test> tests;
   for (size_t c = 0; c < n; ++c) {
     const auto index = static_cast<uint32_t>(feature[c]);
     const bool projected = index >= n_columns;
     if (kind[c] > (projected ? kAbove : kMissing)) {
-      throw py::value_error("invalid forest: a condition's kind does not suit its feature");
+      throw py::value_error("invalid model: a condition's kind does not suit its feature");
     }
     tests.push_back({projected ? kProjected : static_cast<Kind>(kind[c]),
                      projected ? index - n_columns : index, value[c], if_missing[c]});
@@ -59,7 +59,7 @@ inline Forest::Tree read_tree(py::handle source) {
   const py::ssize_t n = children.size() / 2, slots = n == 0 ? 0 : condition.size() / n;
   if (children.size() != 2 * n || condition.size() != n * slots ||
       negate.size() != condition.size() || boundary.size() != condition.size()) {
-    throw py::value_error("invalid forest: a tree's arrays disagree in shape");
+    throw py::value_error("invalid model: a tree's arrays disagree in shape");
   }
   Forest::Tree tree{{}, field<int32_t>(source, "leaves"), source.attr("scale").cast<int32_t>()};
   for (py::ssize_t node = 0; node < n; ++node) {
@@ -75,6 +75,21 @@ inline Forest::Tree read_tree(py::handle source) {
   return tree;
 }
 
+inline Linear read_linear(py::handle p) {
+  Linear linear{field<int32_t>(p, "columns"),
+                field<int32_t>(p, "exponent"),
+                field<int32_t>(p, "offset"),
+                field<int32_t>(p, "fill"),
+                {},
+                field<int32_t>(p, "weights"),
+                field<int32_t>(p, "bias"),
+                field<int32_t>(p, "shift"),
+                Activation(p.attr("activation").cast<uint32_t>())};
+  linear.gain = p.attr("gain").is_none() ? std::vector(linear.columns.size(), kFullGain)
+                                         : field<int32_t>(p, "gain");
+  return linear;
+}
+
 inline Forest read_forest(py::handle source) {
   Forest forest{};
   forest.task = static_cast<Task>(source.attr("task").cast<uint32_t>());
@@ -84,13 +99,37 @@ inline Forest read_forest(py::handle source) {
   forest.bias = field<int32_t>(source, "bias");
   forest.unit = field<float>(source, "unit");
   forest.origin = field<double>(source, "origin");
-  if (const py::object p = source.attr("projection"); !p.is_none()) {
-    forest.projection = {field<int32_t>(p, "columns"), field<int32_t>(p, "exponent"),
-                         field<int32_t>(p, "offset"),  field<int32_t>(p, "fill"),
-                         field<int32_t>(p, "weights"), field<int32_t>(p, "bias"),
-                         field<int32_t>(p, "shift")};
-  }
+  if (const py::object p = source.attr("projection"); !p.is_none())
+    forest.projection = read_linear(p);
   return forest;
+}
+
+inline Network read_network(py::handle source) {
+  const auto shape = field<uint32_t>(source, "shape");
+  const Map input{shape.at(0), shape.at(1), shape.at(2), source.attr("planar").cast<bool>()};
+  Network network{Task(source.attr("task").cast<uint32_t>()),
+                  input,
+                  {},
+                  field<float>(source, "unit"),
+                  field<double>(source, "origin")};
+  for (py::handle given : source.attr("stages")) {
+    Stage& stage = network.stages.emplace_back();
+    const py::object operation = given.attr("operation");
+    stage.reads_input = given.attr("reads_input").cast<bool>();
+    stage.adds = given.attr("adds").cast<bool>();
+    if (py::hasattr(operation, "trees")) {
+      stage.operation = Operation::trees, stage.forest = read_forest(operation);
+    } else if (py::hasattr(operation, "weights")) {
+      stage.operation = Operation::linear, stage.linear = read_linear(operation);
+    } else {
+      stage.operation = Operation(operation.cast<uint32_t>());
+    }
+    if (given.attr("window").is_none()) continue;
+    const auto w = field<uint32_t>(given, "window");
+    if (w.size() != 10) throw py::value_error("invalid model: a window is two of Axis");
+    stage.window = Window{{w[0], w[1], w[2], w[3], w[4]}, {w[5], w[6], w[7], w[8], w[9]}};
+  }
+  return network;
 }
 
 inline py::dict conditions_fields(const Forest& forest) {
@@ -135,13 +174,46 @@ inline py::list trees_fields(const Forest& forest) {
   return trees;
 }
 
-inline py::object projection_fields(const Forest::Projection& p) {
+inline py::object linear_fields(const Linear& p) {
   if (p.bias.empty()) return py::none();
-  return py::dict("columns"_a = to_array<int32_t>(p.columns),
-                  "exponent"_a = to_array<int8_t>(p.exponent),
-                  "offset"_a = to_array<int32_t>(p.offset), "fill"_a = to_array<int8_t>(p.fill),
-                  "weights"_a = to_array<int8_t>(p.weights, {p.bias.size(), p.columns.size()}),
-                  "bias"_a = to_array<int32_t>(p.bias), "shift"_a = to_array<uint8_t>(p.shift));
+  const bool full =
+      std::all_of(p.gain.begin(), p.gain.end(), [](int32_t gain) { return gain == kFullGain; });
+  return py::dict(
+      "columns"_a = to_array<int32_t>(p.columns), "exponent"_a = to_array<int8_t>(p.exponent),
+      "offset"_a = to_array<int32_t>(p.offset), "fill"_a = to_array<int8_t>(p.fill),
+      "weights"_a = to_array<int8_t>(p.weights, {p.bias.size(), p.weights.size() / p.bias.size()}),
+      "bias"_a = to_array<int32_t>(p.bias), "shift"_a = to_array<uint8_t>(p.shift),
+      "activation"_a = int(p.activation),
+      "gain"_a = full ? py::object(py::none()) : to_array<int16_t>(p.gain));
+}
+
+inline py::dict stage_fields(const Stage& stage) {
+  const Forest& forest = stage.forest;
+  py::object operation = py::int_(int(stage.operation)), window = py::none();
+  if (stage.operation == Operation::linear) operation = linear_fields(stage.linear);
+  if (stage.operation == Operation::trees) {
+    operation =
+        py::dict("n_columns"_a = forest.n_columns, "conditions"_a = conditions_fields(forest),
+                 "trees"_a = trees_fields(forest), "bias"_a = to_array<int32_t>(forest.bias),
+                 "projection"_a = linear_fields(forest.projection));
+  }
+  const auto axis = [](Axis a) {
+    return py::make_tuple(a.count, a.size, a.stride, a.dilation, a.padding);
+  };
+  if (stage.window) window = py::make_tuple(axis(stage.window->down), axis(stage.window->across));
+  return py::dict("operation"_a = operation, "window"_a = window,
+                  "reads_input"_a = stage.reads_input, "adds"_a = stage.adds);
+}
+
+inline py::dict network_fields(const Network& network) {
+  py::list stages;
+  for (const Stage& stage : network.stages) stages.append(stage_fields(stage));
+  const Map input = network.input;
+  return py::dict("task"_a = int(network.task),
+                  "shape"_a = py::make_tuple(input.height, input.width, input.channels),
+                  "planar"_a = input.planar, "stages"_a = stages,
+                  "unit"_a = to_array<float>(network.unit),
+                  "origin"_a = to_array<double>(network.origin));
 }
 
 }  // namespace treeattn

@@ -14,7 +14,7 @@ constexpr int64_t kCentre = 128, kHighestLevel = 255;  // levels are moved into 
 constexpr int kHeaviestPair = 128;                     // beyond it, x86's product saturates
 
 // Returns each input's place among the quads' columns.
-std::vector<uint32_t> plan_quads(const Forest::Projection& p, Plan& plan) {
+std::vector<uint32_t> plan_quads(const Linear& p, Plan& plan) {
   std::vector<uint32_t> places;
   uint32_t next = 0;  // the first column that the last quad still has room for
   for (size_t i = 0; i < p.columns.size(); ++i) {
@@ -41,7 +41,7 @@ std::vector<uint32_t> plan_quads(const Forest::Projection& p, Plan& plan) {
 
 class TilePlanner {
  public:
-  TilePlanner(const Forest::Projection& p, size_t first, Plan& plan)
+  TilePlanner(const Linear& p, size_t first, Plan& plan)
       : p_(p), first_(first), count_(std::min(kTile, p.bias.size() - first)), plan_(plan) {
     std::copy_n(&p.bias[first], count_, bias_.begin());
     std::copy_n(&p.shift[first], count_, tile_.shift);
@@ -121,7 +121,7 @@ class TilePlanner {
     range_ = {};
   }
 
-  const Forest::Projection& p_;
+  const Linear& p_;
   size_t first_, count_;
   Plan& plan_;
   Tile tile_{};
@@ -131,7 +131,7 @@ class TilePlanner {
 }  // namespace
 
 std::vector<Field> plan_projection(const Forest& forest, Plan& plan) {
-  const Forest::Projection& p = forest.projection;
+  const Linear& p = forest.projection;
   std::vector<Field> fields(p.bias.size());
   for (const Forest::Test& test : forest.conditions) {
     if (test.kind != kProjected) continue;

@@ -85,7 +85,7 @@ size_t Walker::scratch_size() const {
 void Walker::write_keys(const float* row, uint32_t* keys, uint32_t* scratch) const {
   typedef int16_t __attribute__((may_alias)) Level;
   Level* levels = reinterpret_cast<Level*>(scratch);
-  const Forest::Projection& p = projection_;
+  const Linear& p = projection_;
   const size_t inputs = p.columns.size(), projections = p.bias.size();
   for (size_t i = 0; i < inputs; ++i) {
     levels[i] = quantize(float_bits(row[p.columns[i]]), p.exponent[i], p.offset[i], p.fill[i]);

@@ -55,7 +55,7 @@ class Walker {
   void descend(Count n_slots, const uint32_t* keys, Walk* walks, Walk* end,
                uint32_t* reached) const;
 
-  Forest::Projection projection_;
+  Linear projection_;
   std::vector<int16_t> weights_;
   std::vector<uint32_t> columns_;  // whose keys follow those of the projections
   std::vector<Node> nodes_;

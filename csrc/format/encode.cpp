@@ -1,68 +1,13 @@
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <stdexcept>
-#include <string>
+#include <numeric>
 
 #include "format/bit_writer.h"
-#include "format/forest.h"
+#include "format/checks.h"
 #include "format/tables.h"
 
 namespace treeattn {
 namespace {
-
-void require(bool holds, const char* rule) {
-  if (!holds) throw std::invalid_argument(std::string("invalid forest: ") + rule);
-}
-
-void check_tree(const Forest::Tree& tree, const Forest& forest) {
-  const auto n = static_cast<int32_t>(tree.nodes.size());
-  require(tree.leaves.size() == (n + 1) * forest.bias.size(),
-          "a tree of n nodes needs leaves of shape [n + 1, outputs]");
-  require(tree.scale >= 1 && tree.scale <= 255, "a tree's scale must be from 1 to 255");
-  std::vector<bool> taken(2 * n + 1);
-  for (int32_t node = 0; node < n; ++node) {
-    for (const int32_t child : tree.nodes[node].children) {
-      require(child < 0 ? ~child <= n : child > node && child < n,
-              "a child must be a later node or one of the tree's leaves");
-      require(!taken[n + 1 + child], "a node or leaf has two parents");
-      taken[n + 1 + child] = true;
-    }
-    require(tree.nodes[node].chain.size() <= kMaxChain, "a node has more than 64 slots");
-    for (const Slot& slot : tree.nodes[node].chain) {
-      require(slot.condition < forest.conditions.size(), "a slot's condition does not exist");
-    }
-  }
-}
-
-void check_condition(const Forest::Test& test, const Forest& forest) {
-  const bool projected = test.kind == kProjected;
-  require(test.feature < (projected ? forest.projection.bias.size() : forest.n_columns),
-          "a condition's feature does not exist");
-  require(test.kind == kMissing || !std::isnan(test.value), "a condition's value is NaN");
-  require(!projected || (test.value == std::floor(test.value) && std::abs(test.value) <= 0x1p24f),
-          "a projection's threshold must be a whole number of at most 2**24 in size");
-}
-
-void check(const Forest& forest) {
-  const size_t outputs = forest.bias.size();
-  require(forest.n_columns <= kMaxColumns, "it has more than 1,048,576 columns");
-  require(outputs >= 1 && outputs <= kMaxWidth, "it must have from 1 to 65,536 outputs");
-  require(forest.unit.size() == outputs && forest.origin.size() == outputs,
-          "bias, unit and origin must have the same length");
-  for (size_t v = 0; v < outputs; ++v) {
-    require(forest.unit[v] > 0 && std::isfinite(forest.unit[v]) && std::isfinite(forest.origin[v]),
-            "units must be positive and finite, and origins finite");
-    require(forest.task == Task::values || (forest.unit[v] == forest.unit[0] && !forest.origin[v]),
-            "classes and bits need equal units and zero origins");
-  }
-  const Forest::Projection& p = forest.projection;
-  const size_t inputs = p.columns.size();
-  require(p.exponent.size() == inputs && p.offset.size() == inputs && p.fill.size() == inputs &&
-              p.shift.size() == p.bias.size() && p.weights.size() == inputs * p.bias.size(),
-          "the projection's arrays disagree in shape");
-  for (const Forest::Tree& tree : forest.trees) check_tree(tree, forest);
-}
 
 // A chain without its last slots that change nothing: `z OR TRUE`, and the repeat in `z AND z`.
 std::vector<Slot> trimmed(std::vector<Slot> chain) {
@@ -118,9 +63,8 @@ std::vector<Forest::Test> keep_used_conditions(const Forest& forest, Levels& lev
   return used;
 }
 
-// Likewise for the projections and their inputs. The weights come back as [inputs, projections].
-Forest::Projection keep_used_projections(const Forest::Projection& all,
-                                         std::vector<Forest::Test>& conditions) {
+// Likewise for the projections and their inputs.
+Linear keep_used_projections(const Linear& all, std::vector<Forest::Test>& conditions) {
   std::vector<uint32_t> used;
   for (const Forest::Test& test : conditions) {
     if (test.kind == kProjected) used.push_back(test.feature);
@@ -131,11 +75,12 @@ Forest::Projection keep_used_projections(const Forest::Projection& all,
     if (test.kind != kProjected) continue;
     test.feature = std::lower_bound(used.begin(), used.end(), test.feature) - used.begin();
   }
-  Forest::Projection kept;
+  Linear kept;
   for (const uint32_t p : used) {
     kept.bias.push_back(all.bias[p]);
     kept.shift.push_back(all.shift[p]);
   }
+  std::vector<size_t> inputs;
   for (size_t i = 0; i < all.columns.size(); ++i) {
     const auto weight = [&](uint32_t p) { return all.weights[p * all.columns.size() + i]; };
     if (std::none_of(used.begin(), used.end(), weight)) continue;
@@ -143,7 +88,10 @@ Forest::Projection keep_used_projections(const Forest::Projection& all,
     kept.exponent.push_back(all.exponent[i]);
     kept.offset.push_back(all.offset[i]);
     kept.fill.push_back(all.fill[i]);
-    for (const uint32_t p : used) kept.weights.push_back(weight(p));
+    inputs.push_back(i);
+  }
+  for (const uint32_t p : used) {
+    for (const size_t i : inputs) kept.weights.push_back(all.weights[p * all.columns.size() + i]);
   }
   return kept;
 }
@@ -189,55 +137,142 @@ SlotPlan cheapest_slots(const Levels& levels, const Tables& tables) {
   return best;
 }
 
-void write_outputs(const Forest& forest, BitWriter& out) {
-  std::vector<int32_t> unit, low, high, scale;
-  for (size_t v = 0; v < forest.bias.size(); ++v) {
+void write_units(const Network& network, BitWriter& out) {
+  std::vector<int32_t> unit, low, high;
+  for (size_t v = 0; v < network.unit.size(); ++v) {
     uint64_t origin = 0;
-    std::memcpy(&origin, &forest.origin[v], sizeof origin);
-    unit.push_back(static_cast<int32_t>(float_bits(forest.unit[v])));
+    std::memcpy(&origin, &network.origin[v], sizeof origin);
+    unit.push_back(static_cast<int32_t>(float_bits(network.unit[v])));
     low.push_back(static_cast<int32_t>(origin));
     high.push_back(static_cast<int32_t>(origin >> 32));
   }
-  for (const Forest::Tree& tree : forest.trees) scale.push_back(tree.scale);
-  out.array(forest.bias);
-  for (const auto* values : {&unit, &low, &high, &scale}) out.array(*values);
+  for (const auto* values : {&unit, &low, &high}) out.array(*values);
 }
 
-void write_projection(const Forest::Projection& p, BitWriter& out) {
+// The most groups that leave out only weights of zero, as in a depthwise convolution.
+size_t count_groups(const Linear& p) {
+  const size_t inputs = p.columns.size(), outputs = p.bias.size();
+  const auto suits = [&](size_t groups) {
+    const size_t terms = p.weights.size() / outputs;
+    for (size_t at = 0; at < p.weights.size(); ++at) {
+      if (p.weights[at] && at % inputs * groups / inputs != at / terms * groups / outputs)
+        return false;
+    }
+    return true;
+  };
+  const size_t most =
+      p.weights.empty() || p.weights.size() > kMaxMantissa ? 1 : std::gcd(inputs, outputs);
+  for (size_t groups = most; groups > 1; --groups) {
+    if (most % groups == 0 && suits(groups)) return groups;
+  }
+  return 1;
+}
+
+void write_linear(const Linear& p, size_t groups, BitWriter& out) {
   for (const auto* values : {&p.columns, &p.exponent, &p.offset, &p.fill, &p.bias, &p.shift}) {
     out.array(*values);
   }
-  out.dense_array(p.weights);
+  const size_t inputs = p.columns.size(), width = p.bias.size() / groups;
+  const size_t terms = p.bias.empty() ? 0 : p.weights.size() / p.bias.size();
+  std::vector<int32_t> weights;
+  for (size_t term = 0; term < terms; ++term) {
+    const size_t first = term % inputs * groups / inputs * width;
+    for (size_t j = first; j < first + width; ++j) weights.push_back(p.weights[j * terms + term]);
+  }
+  out.dense_array(weights);
 }
 
-}  // namespace
-
-std::vector<uint8_t> encode(const Forest& forest) {
+// The units of `alone`, a network that is this forest, go in the middle.
+void write_forest(const Forest& forest, const Network* alone, BitWriter& out) {
   check(forest);
   Levels levels = in_level_order(forest);
   std::vector<Forest::Test> conditions = keep_used_conditions(forest, levels);
-  const Forest::Projection projection = keep_used_projections(forest.projection, conditions);
+  const Linear projection = keep_used_projections(forest.projection, conditions);
   uint64_t n_slots = 0;
   for (const std::vector<Slot>& chain : levels.chains) n_slots += chain.size();
   const Tables tables = arrange(conditions, n_slots);
   const SlotPlan slots = cheapest_slots(levels, tables);
+  std::vector<int32_t> scales;
+  for (const Forest::Tree& tree : forest.trees) scales.push_back(tree.scale);
 
-  BitWriter out;
-  out.bits(kMagic | kVersion << 24, 32);
-  out.number(static_cast<uint32_t>(forest.task));
-  out.number(forest.n_columns);
-  out.number(forest.bias.size());
   out.number(forest.trees.size());
   out.number(levels.chains.size());
   out.number(slots.slots.size() - levels.chains.size());
   out.number(projection.bias.size());
   out.number(projection.columns.size());
-  write_outputs(forest, out);
-  write_projection(projection, out);
+  out.array(forest.bias);
+  if (alone) write_units(*alone, out);
+  out.array(scales);
+  write_linear(projection, 1, out);
   for (const TablePlan& table : tables.plans) table.write(out);
   out.links(levels.inner);
   slots.write(out);
   out.dense_array(levels.leaves);
+}
+
+// Returns the shape of the stage's values.
+Map write_stage(const Stage& stage, Map source, BitWriter& out) {
+  const Window window = stage.window.value_or(Window::whole(source));
+  require(source.channels > 0, "a stage has nothing to read");
+  out.number(static_cast<uint32_t>(stage.operation));
+  for (const bool flag : {stage.reads_input, stage.adds, bool(stage.window)}) out.bits(flag, 1);
+  for (const Axis a : {window.down, window.across}) {
+    for (const uint32_t field : {a.count, a.size, a.stride, a.dilation, a.padding}) {
+      if (stage.window) out.number(field);
+    }
+  }
+  Map target{window.down.count, window.across.count, source.channels};
+  if (stage.operation == Operation::trees) {
+    require(stage.forest.n_columns == window.taps() * source.channels,
+            "a forest's columns are not those of its window");
+    out.number(target.channels = stage.forest.bias.size());
+    write_forest(stage.forest, nullptr, out);
+  } else if (const Linear& linear = stage.linear; stage.operation == Operation::linear) {
+    check(linear, window.taps());
+    const size_t groups = count_groups(linear);
+    out.number(target.channels = linear.bias.size());
+    for (const size_t field : {linear.columns.size(), groups - 1, size_t(linear.activation)})
+      out.number(field);
+    std::vector<int32_t> losses;
+    for (const int32_t gain : linear.gain) losses.push_back(kFullGain - gain);
+    out.array(losses);
+    write_linear(linear, groups, out);
+  }
+  return target;
+}
+
+void write_stages(const Network& network, BitWriter& out) {
+  out.number(network.input.height);
+  out.number(network.input.width);
+  out.bits(network.input.planar, 1);
+  write_units(network, out);
+  Map passed;
+  for (const Stage& stage : network.stages) {
+    const Map target = write_stage(stage, stage.reads_input ? network.input : passed, out);
+    require(!stage.adds || target.size() == network.unit.size(),
+            "a stage that adds needs a value for each score");
+    if (!stage.adds) passed = target;
+  }
+}
+
+}  // namespace
+
+std::vector<uint8_t> encode(const Network& network) {
+  check(network);
+  require(network.stages.back().adds, "the last stage must add to the scores");
+  BitWriter out;
+  out.bits(kMagic | kVersion << 24, 32);
+  out.number(static_cast<uint32_t>(network.task));
+  out.number(network.input.size());
+  out.number(network.unit.size());
+  out.number(network.is_one_forest() ? 0 : network.stages.size());
+  if (const Forest& forest = network.stages[0].forest; network.is_one_forest()) {
+    require(forest.bias.size() == network.unit.size(),
+            "bias, unit and origin must have the same length");
+    write_forest(forest, &network, out);
+  } else {
+    write_stages(network, out);
+  }
   out.bits(0, -out.size() % 8);
   require(out.bytes().size() + 4 <= BitReader::kMaxBytes, "it takes more than 256 MiB");
   out.bits(crc32(out.bytes().data(), out.bytes().size()), 32);

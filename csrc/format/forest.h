@@ -1,12 +1,21 @@
-// A model's parts as plain vectors. python/treeattn/model/forest.py gives their meaning.
+// A model's parts as plain vectors. python/treeattn/model/forest.py and stages.py give their
+// meaning.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "treeattn/model.h"
 
 namespace treeattn {
+
+struct Linear {
+  std::vector<int32_t> columns, exponent, offset, fill, gain;  // [inputs]
+  std::vector<int32_t> weights;                                // [outputs, taps, inputs]
+  std::vector<int32_t> bias, shift;                            // [outputs]
+  Activation activation = Activation::none;
+};
 
 struct Forest {
   struct Test {
@@ -27,12 +36,6 @@ struct Forest {
     int32_t scale;
   };
 
-  struct Projection {
-    std::vector<int32_t> columns, exponent, offset, fill;  // [inputs]
-    std::vector<int32_t> weights;                          // [projections, inputs]
-    std::vector<int32_t> bias, shift;                      // [projections]
-  };
-
   Task task;
   uint32_t n_columns;
   std::vector<Test> conditions;
@@ -40,7 +43,29 @@ struct Forest {
   std::vector<int32_t> bias;
   std::vector<float> unit;
   std::vector<double> origin;
-  Projection projection;
+  Linear projection;
+};
+
+struct Stage {
+  Operation operation;
+  bool reads_input, adds;
+  std::optional<Window> window;  // or else all of the source
+  Linear linear;
+  Forest forest;       // of whose task, units and origins only the network's count
+  Map source, target;  // which `decode` works out
+};
+
+struct Network {
+  Task task;
+  Map input;
+  std::vector<Stage> stages;
+  std::vector<float> unit;
+  std::vector<double> origin;
+
+  bool is_one_forest() const {
+    return stages.size() == 1 && stages[0].operation == Operation::trees && input.places() == 1 &&
+           !stages[0].window;
+  }
 };
 
 // Drops the repeats of a chain's last slot, with which short chains may be padded.
@@ -51,12 +76,12 @@ inline void drop_padding(std::vector<Slot>& chain) {
   while (chain.size() > 1 && same(chain.back(), chain[chain.size() - 2])) chain.pop_back();
 }
 
-// The smallest bytes found for a forest. What cannot change a score is left out: unused
+// The smallest bytes found for a network. What cannot change a score is left out: unused
 // conditions and projections, switched-off slots, and nodes that always go right.
-// Throws std::invalid_argument for a forest whose parts do not fit together.
-std::vector<uint8_t> encode(const Forest& forest);
+// Throws std::invalid_argument for one whose parts do not fit together.
+std::vector<uint8_t> encode(const Network& network);
 
 // Each tree's nodes and leaves come in level order.
-Forest decode(const Model& model);
+Network decode(const Model& model);
 
 }  // namespace treeattn

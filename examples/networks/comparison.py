@@ -1,4 +1,4 @@
-"""What the two examples share: the digits, and the comparison with an MLP of the same size."""
+"""What the examples share: the digits, and the comparison with an MLP of the same size."""
 
 from typing import NamedTuple
 
@@ -15,14 +15,14 @@ class Result(NamedTuple):
     soft: float  # accuracies on the held-out rows, in percent
     hard: float
     mlp: float
-    nbytes: int  # of the hardened block
-    mlp_weights: int
+    nbytes: int  # of the whole hardened network
+    mlp_nbytes: int
 
     def __str__(self):
         return (
             f"trees, soft      {self.soft:.1f}%\n"
             f"trees, hardened  {self.hard:.1f}%  {self.nbytes:,} bytes\n"
-            f"MLP              {self.mlp:.1f}%  {self.mlp_weights:,} weights"
+            f"MLP, hardened    {self.mlp:.1f}%  {self.mlp_nbytes:,} bytes"
         )
 
 
@@ -36,24 +36,26 @@ def digits():
     return x, y, x_test, y_test
 
 
-def compare(around, block, data, loss=None, **options):
-    """Trains `around(block)`, hardens it, and trains the same network around an MLP."""
+def compare(around, block, data, path=None, loss=None, **options):
+    """Trains `around(block)` and the same network around an MLP. Each hardens into one Model."""
     x, y, x_test, y_test = data
 
-    @torch.no_grad()
-    def accuracy(network):
-        classes = torch.cat([network(rows).argmax(-1) for rows in x_test.split(1000)])
-        return 100 * (classes == y_test).double().mean().item()
+    def accuracy(classes):
+        return 100 * (torch.as_tensor(classes) == y_test).double().mean().item()
 
     network = around(block)
     treeattn.fit(network, x, y, loss=loss, **options)
-    model = treeattn.harden(block)  # Linear, Thresholds and trees, in integers
-    soft, hard = accuracy(network), accuracy(treeattn.harden_network(network))
+    with torch.no_grad():
+        soft = accuracy(torch.cat([network(rows).argmax(-1) for rows in x_test.split(1000)]))
+    model = treeattn.harden(network)  # every layer, in integers
+    if path:
+        model.save(path)
+        model = treeattn.Model.load(path)
 
     inputs, outputs = block[0].in_features, block[-1].out_features
-    width = -(-model.nbytes // (inputs + outputs + 1))  # at one byte for each weight
-    mlp = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
-    rival = around(mlp)
+    width = -(-treeattn.harden(block).nbytes // (inputs + outputs + 1))  # a byte for each weight
+    rival = around(nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs)))
     treeattn.fit(rival, x, y, loss=cross_entropy, **options)
-    weights = sum(parameter.numel() for parameter in mlp.parameters())
-    return Result(soft, hard, accuracy(rival), model.nbytes, weights)
+    mlp = treeattn.harden(rival)
+    hard, mlp_hard = (accuracy(each.predict(x_test.numpy())) for each in (model, mlp))
+    return Result(soft, hard, mlp_hard, model.nbytes, mlp.nbytes)

@@ -1,4 +1,4 @@
-"""Trees as the head of a small convolutional network, trained end to end and hardened."""
+"""Trees as the head of a small convolutional network, shipped whole as conv_head.tam."""
 
 import torch
 from comparison import compare, digits
@@ -30,5 +30,5 @@ def run(data, **options):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    result = run(digits(), steps=800, batch_size=64)
+    result = run(digits(), path="conv_head.tam", steps=800, batch_size=64)
     print(result)

@@ -1,4 +1,4 @@
-"""Trees as a hidden layer, trained end to end on the network's own loss and hardened."""
+"""Trees as a hidden layer, trained on the network's own loss and shipped as hidden_layer.tam."""
 
 import torch
 from comparison import compare, digits
@@ -10,7 +10,7 @@ from treeattn import Thresholds, TreeAttention
 
 def run(data, classes, **options):
     def network(hidden):
-        return nn.Sequential(nn.Flatten(), hidden, nn.LayerNorm(16), nn.Linear(16, classes))
+        return nn.Sequential(nn.Flatten(), hidden, nn.BatchNorm1d(16), nn.Linear(16, classes))
 
     hidden = nn.Sequential(
         nn.Linear(data[0][0].numel(), 24),
@@ -22,5 +22,5 @@ def run(data, classes, **options):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    result = run(digits(), classes=10, steps=800, batch_size=64)
+    result = run(digits(), classes=10, path="hidden_layer.tam", steps=800, batch_size=64)
     print(result)

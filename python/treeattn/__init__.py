@@ -18,6 +18,7 @@ _HOMES = {
     "TreeAttentionRegressor": "treeattn.tabular.estimators",
     "anneal": "treeattn.nn.schedule",
     "calibrate": "treeattn.nn.schedule",
+    "round_weights": "treeattn.nn.rounding",
     "fit": "treeattn.train.fit",
     "harden": "treeattn.hardening.network",
     "harden_network": "treeattn.hardening.modules",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from treeattn.io.function_files import read_function as read_function
     from treeattn.model import Model as Model
     from treeattn.model import get_include as get_include
+    from treeattn.nn.rounding import round_weights as round_weights
     from treeattn.nn.schedule import anneal as anneal
     from treeattn.nn.schedule import calibrate as calibrate
     from treeattn.nn.thresholds import Thresholds as Thresholds

@@ -41,19 +41,29 @@ static void mend_checksum(std::vector<uint8_t>& bytes) {
   for (size_t i = 0; i < 4; ++i) bytes[size - 4 + i] = uint8_t(crc >> 8 * i);
 }
 
+// A few bytes can ask for a window with millions of positions.
+static double work(const Model& model) {
+  double terms = 0;
+  model.for_each_stage([&](const treeattn::PackedStage& stage) {
+    terms += double(stage.target().size()) * (stage.operation == treeattn::Operation::trees
+                                                  ? stage.window.taps()
+                                                  : stage.forest.n_columns);
+  });
+  return terms;
+}
+
 static bool engine_agrees(const Model& model, size_t n_rows) {
   std::vector<float> rows(n_rows * model.n_columns);
   for (float& x : rows) {
     const uint32_t bits = random_bits();
     bits % 4 ? void(x = float(bits % 121) / 2 - 20) : void(std::memcpy(&x, &bits, sizeof x));
   }
-  std::vector<int32_t> scores(n_rows * model.n_outputs), projected(model.n_projections);
+  std::vector<int32_t> scores(n_rows * model.n_outputs), scratch(model.n_scratch);
   treeattn::Engine(model.data, model.nbytes)
       .scores({rows.data(), n_rows, model.n_columns}, scores.data(), 1);
   std::vector<int32_t> expected = scores;
   for (size_t r = 0; r < n_rows; r += 32) {
-    model.score(rows.data() + r * model.n_columns, &expected[r * model.n_outputs],
-                projected.data());
+    model.score(rows.data() + r * model.n_columns, &expected[r * model.n_outputs], scratch.data());
   }
   return scores == expected;
 }
@@ -71,7 +81,7 @@ int main(int argc, char** argv) {
     Model model;
     const treeattn::Status status = model.open(buffer.data() + 1, altered.size());
     const size_t count = ++outcomes[size_t(status)];
-    if (status != treeattn::Status::ok) continue;
+    if (status != treeattn::Status::ok || work(model) > 1e6) continue;
     if (!engine_agrees(model, count % 16 == 0 && model.n_columns < 4096 ? 512 : 1)) {
       std::printf("the engine and the header disagree in round %ld\n", round);
       return 1;

@@ -13,7 +13,7 @@ static bool agrees(const std::string& name) {
   const treeattn::Model& model = engine.model();
   const size_t n_rows = expected.size() / model.n_outputs;
 
-  std::vector<int32_t> scores(expected.size()), classes(n_rows), projected(model.n_projections);
+  std::vector<int32_t> scores(expected.size()), classes(n_rows), scratch(model.n_scratch);
   engine.scores({rows.data(), n_rows, model.n_columns}, scores.data());
   std::vector<double> by_column(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -25,7 +25,7 @@ static bool agrees(const std::string& name) {
   }
   if (scores != expected) return false;
   for (size_t r = 0; r < n_rows; r += 16) {
-    model.score(&rows[r * model.n_columns], &scores[r * model.n_outputs], projected.data());
+    model.score(&rows[r * model.n_columns], &scores[r * model.n_outputs], scratch.data());
     engine.scores({&rows[(n_rows - 1 - r) * model.n_columns], 1, model.n_columns},
                   &scores[(n_rows - 1 - r) * model.n_outputs]);
   }

@@ -39,7 +39,8 @@ class Engine {
   // out is [count]: Model::best_class of each row.
   void classes(const Rows& rows, int32_t* out, int threads = 0) const;
 
-  // out is [count, n_trees]: the leaf reached, counted in level order within its tree.
+  // For a model that is one forest, out is [count, trees]: the leaf reached, counted in level order
+  // within its tree.
   void leaves(const Rows& rows, int32_t* out, int threads = 0) const;
 
  private:

@@ -59,6 +59,11 @@ struct Packed {
     return static_cast<int32_t>(at(data, i));
   }
 
+  uint32_t size_at(const uint8_t* data, uint32_t i) const {
+    const uint32_t value = at(data, i);
+    return value >> 31 ? 0u - value : value;
+  }
+
   // Adds `factor` times a row of the array, read as a matrix of `length` columns, to `sums`.
   TREEATTN_PORTABLE void add_row(const uint8_t* data, uint32_t row, uint32_t length, int32_t factor,
                                  int32_t* sums) const {
@@ -76,7 +81,7 @@ struct Packed {
   uint32_t largest_size(const uint8_t* data, uint32_t count) const {
     uint32_t largest = 0;
     for (uint32_t i = 0; i < count; ++i) {
-      const uint32_t value = at(data, i), size = value >> 31 ? 0u - value : value;
+      const uint32_t size = size_at(data, i);
       largest = size > largest ? size : largest;
     }
     return largest;

@@ -170,6 +170,7 @@ def evaluate(**options: Any) -> None:
     help="Draw this tree. Repeatable.  [default: the most important]",
 )
 @click.option("--depth", type=int, metavar="N", default=6, help="Levels to draw.  [default: 6]")
+@click.option("--stage", type=int, metavar="N", help="Draw the trees of this stage of a network.")
 @click.option("--explain", "data", type=DATA, help="Explain one row of this file.")
 @click.option("--row", type=click.IntRange(min=1), metavar="N", help="Which row.  [default: 1]")
 @reads_tables

@@ -23,7 +23,7 @@ _BATCH_BITS = 1 << 19
 
 def coded(model: Model) -> Model:
     """The same model without names: it takes `to_rows`, and gives a class's index."""
-    return Model(model.forest)
+    return Model(model.network)
 
 
 class TableInput:

@@ -76,7 +76,7 @@ class _Columns:
             raise ValueError("--proba needs a model of classes or bits, but this is a regression")
         self._model, self._proba, self._raw = coded(model), proba, raw
         outputs = model.schema.outputs
-        labels = model.schema.labels or range(max(2, len(model.forest.bias)))
+        labels = model.schema.labels or range(max(2, len(model.network.unit)))
         self._labels = np.array([self.cell(str(x)) for x in labels], object)
         self.names = ["prediction"] if len(outputs) == 1 else list(outputs)
         if proba:

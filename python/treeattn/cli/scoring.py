@@ -49,7 +49,7 @@ def _numbers(batches: Batches, names: Iterable[str]) -> Iterator[tuple[Rows, NDA
 
 
 def _classes(model: Model, batches: Batches) -> Scores:
-    classes = LabelIndex(model.schema.labels or range(max(2, len(model.forest.bias))))
+    classes = LabelIndex(model.schema.labels or range(max(2, len(model.network.unit))))
     known, predictor = len(classes.labels), coded(model)
     unknown: dict[str, int] = {}
 

@@ -16,7 +16,9 @@ from treeattn.text import count
 
 
 def describe(model: Model) -> str:
-    trees = count(len(model.forest.trees), "tree")
+    trees = count(len(model.network.trees), "tree")
+    if model.network.forest is None:
+        trees = f"{count(len(model.network.stages), 'stage')}, {trees}"
     return f"{count(model.nbytes, 'byte')}, {trees}, {count(model.n_nodes, 'node')}"
 
 
@@ -25,6 +27,7 @@ def show(
     plot: Path | None,
     trees: Sequence[int],
     depth: int,
+    stage: int | None,
     data: Path | None,
     row: int,
     reading: Reading,
@@ -38,7 +41,9 @@ def show(
     elif plot is None:
         click.echo(f"# {describe(loaded)}\n{loaded.rules()}", nl=False)
     if plot is not None:
-        save_picture(lambda: loaded.plot(values, trees=trees or None, depth=depth), plot)
+        save_picture(
+            lambda: loaded.plot(values, trees=trees or None, depth=depth, stage=stage), plot
+        )
         click.echo(f"wrote {plot}", err=values is not None)
 
 

@@ -1,48 +1,95 @@
-"""A Linear in front of thresholds, as a Model's integer projection."""
+"""Real weights as a Linear of whole numbers."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model import Linear
+from treeattn.model.forest import FULL_GAIN
 
 Reals = NDArray[np.float64]
 
 REACH = 32  # an input is an outlier beyond this many of its own spreads, and of the outputs'
 LEVELS = 64  # to 128 of a projection's steps make one spread
+_SPAN = 253  # levels; one is lost at either end to rounding the offset
 
 
-def fold(weight: Reals, cuts: Reals, spread: Reals, ranges: Reals) -> tuple[Linear, Reals]:
-    """The projection and whole thresholds `[P, count]` that stand for `weight @ x > cuts`.
+class Rounded(NamedTuple):
+    """The real outputs are about `origin + unit * sums`. The Linear has no bias or shift yet."""
 
-    `spread` `[P]` is the scale on which each output matters, and `ranges` the inputs' `quartiles`.
+    linear: Linear
+    unit: Reals
+    origin: Reals
+
+    @property
+    def bound(self) -> Reals:
+        """No sum is larger in size."""
+        return 128 * np.abs(self.linear.weights.astype(np.float64)).sum(1)
+
+
+class Grid(NamedTuple):
+    """Says that a weight is a whole multiple of its output's `step` times its input's `size`."""
+
+    step: Reals
+    size: Reals
+
+
+def round_linear(
+    weight: Reals,
+    ranges: Reals,
+    *,
+    spread: Reals | None = None,
+    padding: Reals | None = None,
+    grid: Grid | None = None,
+    one_unit: bool = False,
+) -> Rounded:
+    """From weights [outputs, taps, inputs], and the inputs' `quartiles`.
+
+    `spread` [outputs] is the scale on which each output matters; with it, far outliers are clamped.
+    `padding` [inputs] is what a missing value stands for, in place of the median.
     """
-    low, high = _window(ranges, (np.abs(weight) / spread[:, None]).max(0))
-    median = ranges[2].clip(low, high)
-    cuts = cuts - (weight @ median)[:, None]
+    low, median, high = ranges[::2]
+    if spread is not None:
+        low, high = _window(ranges, (np.abs(weight).max(1) / spread[:, None]).max(0))
+    if padding is not None:
+        low, median, high = np.minimum(low, padding), padding, np.maximum(high, padding)
+    median = median.clip(low, high)
+    origin = weight.sum(1) @ median
 
-    # A constant input is now part of the cuts. One stays, since a projection needs an input.
+    # A constant input is now part of the origin. One stays, since a Linear needs an input.
     columns = np.flatnonzero(high > low) if (high > low).any() else np.zeros(1, np.int64)
-    weight = (weight * (high > low))[:, columns]
+    weight = (weight * (high > low))[..., columns]
     low, high, median = low[columns], high[columns], median[columns]
     inputs = reading(columns, low, median, high)
-    scale, offset = np.exp2(inputs.exponent.astype(np.float64)), inputs.offset
+    if grid is not None:
+        inputs, level_size = _on_one_scale(inputs, low, median, high, grid.size[columns])
+    fine = np.exp2(inputs.exponent.astype(np.float64))
+    gain = 1 if inputs.gain is None else inputs.gain / FULL_GAIN
+    # Weights that were trained rounded stay exactly so, whatever the gains were rounded to.
+    weight = weight / fine if grid is None else weight / grid.size[columns] * level_size
+    weight = weight.reshape(len(weight), -1)
+    unit = np.abs(weight).max(1) / 127 if grid is None else grid.step * level_size
+    unit = np.full_like(unit, unit.max()) if one_unit else unit
+    unit = np.where(unit > 0, unit, 1 if spread is None else spread)
+    linear = with_weights(inputs, (weight / unit[:, None]).clip(-128, 127))
 
     # Flooring takes half a step from a value on average, unless most rows sit on the least one.
-    level = median * scale - offset
-    level = np.where(median - low < 1 / scale, np.floor(level), level - 0.5)
-    unit = np.abs(weight / scale).max(1) / 127
-    unit = np.where(unit > 0, unit, spread)
-    weights = (weight / scale / unit[:, None]).round()
+    level = median * fine - inputs.offset - 0.5
+    if inputs.gain is not None:  # which floors again, in multiples of this divisor
+        level = level * gain - (1 - np.gcd(inputs.gain, FULL_GAIN) / FULL_GAIN) / 2
+    level = np.where(median - low < 1 / fine, inputs.fill, level)
+    centre = linear.weights.reshape(len(weight), -1, len(columns)).sum(1, dtype=np.float64) @ level
+    return Rounded(linear, unit, origin - unit * centre)
 
-    # The sums that pass are those from `least` on, which the shift rounds to a short number.
-    most = 127 * np.abs(weights).sum(1, keepdims=True) + 1
-    least = (np.floor(cuts / unit[:, None] + (weights @ level)[:, None]) + 1).clip(-most, most)
-    shift = np.floor(np.log2(np.minimum(spread / unit, most[:, 0]) / LEVELS))
-    shift = np.maximum(shift, np.ceil(np.log2(most[:, 0])) - 23).clip(min=0)
-    projection = with_weights(inputs, weights, shift=shift)
-    return projection, (least / np.exp2(shift)[:, None]).round() - 1
+
+def for_thresholds(rounded: Rounded, spread: Reals) -> tuple[Linear, Reals]:
+    """With a shift that makes the thresholds on its outputs short numbers; and its new unit."""
+    most = rounded.bound + 1
+    shift = np.floor(np.log2(np.minimum(spread / rounded.unit, most) / LEVELS))
+    shift = np.maximum(shift, np.ceil(np.log2(most)) - 22).clip(min=0)
+    return replace(rounded.linear, shift=shift.astype(np.uint8)), rounded.unit * np.exp2(shift)
 
 
 def _window(ranges: Reals, influence: Reals) -> tuple[Reals, Reals]:
@@ -52,14 +99,35 @@ def _window(ranges: Reals, influence: Reals) -> tuple[Reals, Reals]:
     return np.maximum(low, median - reach), np.minimum(high, median + reach)
 
 
-def reading(columns: np.ndarray, low: Reals, median: Reals, high: Reals) -> Linear:
-    """A Linear without outputs, whose levels span each input's window in the finest steps."""
-    spanning = 253 / (high - low).clip(min=1e-300)
+def _on_one_scale(
+    inputs: Linear, low: Reals, median: Reals, high: Reals, size: Reals
+) -> tuple[Linear, float]:
+    """Makes a level the same real amount in every input, where a stored one is `size`."""
+    level_size = float((size / np.exp2(inputs.exponent.astype(np.float64))).max())
+    exponent = np.ceil(np.log2(size / level_size) - 1e-9)
+    gain = (FULL_GAIN * size / level_size / np.exp2(exponent)).round()
+    return reading(inputs.columns, low, median, high, exponent, gain), level_size
+
+
+def reading(
+    columns: np.ndarray,
+    low: Reals,
+    median: Reals,
+    high: Reals,
+    exponent: Reals | None = None,
+    gain: Reals | None = None,
+) -> Linear:
+    """A Linear without outputs, whose levels span each input's window: by default most finely."""
     limited = 2**24 / np.maximum(-low, high).clip(min=1e-300)  # for the offset
-    exponent = np.floor(np.log2(np.minimum(spanning, limited))).clip(-128, 127)
-    offset = np.floor((low + high) / 2 * np.exp2(exponent))
-    fill = (np.floor(median * np.exp2(exponent)) - offset).clip(-127, 127)
-    return Linear.reading(columns, exponent, offset, fill)
+    if exponent is None:
+        exponent = np.floor(np.log2(np.minimum(_SPAN / (high - low).clip(min=1e-300), limited)))
+    exponent = exponent.clip(-128, 127)
+    offset = np.floor((low + high) / 2 * np.exp2(exponent)).clip(-(2**24), 2**24)
+    fill = np.floor(median * np.exp2(exponent)) - offset
+    if gain is None or (gain == FULL_GAIN).all():
+        return Linear.reading(columns, exponent, offset, fill.clip(-127, 127))
+    fill = np.floor(fill * gain / FULL_GAIN).clip(-127, 127)
+    return replace(Linear.reading(columns, exponent, offset, fill), gain=gain.astype(np.int16))
 
 
 def with_weights(

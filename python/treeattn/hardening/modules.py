@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from treeattn import logic
 from treeattn.codes import Codes
 from treeattn.functional import Input
-from treeattn.hardening.network import _Front, _has_seen, _model, _split
+from treeattn.hardening.network import hard_layer
+from treeattn.model import Model
+from treeattn.model.evaluate import truths
 from treeattn.nn.schedule import chain, is_linear
 from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
@@ -30,7 +33,7 @@ def harden_network(module: nn.Module) -> nn.Module:
         for end, tree in enumerate(parts):
             if isinstance(tree, TreeAttention) and id(tree) not in stand_ins:
                 front = _front(parts[:end], uses) if uses[id(tree)] == 1 else []
-                stand_ins[id(tree)] = HardLayer(*_split([*front, tree]))
+                stand_ins[id(tree)] = HardLayer(front, tree)
                 stand_ins |= {id(part): nn.Identity() for part in front}
     return copy.deepcopy(module, stand_ins).eval()
 
@@ -38,9 +41,10 @@ def harden_network(module: nn.Module) -> nn.Module:
 class HardLayer(nn.Module):
     """Gives the hardened `model`'s scores in the form of the layer's: see `TreeAttention`."""
 
-    def __init__(self, front: _Front | None, layer: TreeAttention) -> None:
+    def __init__(self, front: list[nn.Module], layer: TreeAttention) -> None:
         super().__init__()
-        self.front, self.model, self.leaf_kind = front, _model(front, layer), layer.leaf_kind
+        self.forest, self.leaf_kind = hard_layer([*front, layer]), layer.leaf_kind
+        self.model = Model(self.forest, replace(Model(self.forest).schema, beliefs=not front))
         self.scores = self.model.to_torch().to(layer.leaves.device)
         self.register_buffer("like", layer.leaves.detach().new_empty(0), persistent=False)
 
@@ -56,9 +60,11 @@ class HardLayer(nn.Module):
         """What the trees read of `x`: bool `[..., in_features]`."""
         if isinstance(x, Codes):
             return x.bits()
-        if self.front is not None:
-            return self.front.bits(x)
-        return x if x.dtype == torch.bool else x[..., 1] > x[..., 0]
+        if self.model.schema.beliefs:
+            return x if x.dtype == torch.bool else x[..., 1] > x[..., 0]
+        rows = x.float().reshape(-1, self.forest.n_columns).cpu().numpy()
+        bits = truths(self.forest.conditions, self.forest.projection, rows)
+        return torch.from_numpy(bits).reshape(*x.shape[:-1], -1)
 
 
 def hard_inputs(network: nn.Module, layer: TreeAttention) -> Callable[[Any], Tensor]:
@@ -80,10 +86,9 @@ def hard_inputs(network: nn.Module, layer: TreeAttention) -> Callable[[Any], Ten
 def _front(parts: list[nn.Module], uses: Counter[int]) -> list[nn.Module]:
     """The last of `parts` that can go into a Model, because nothing else uses them."""
     match [part if uses[id(part)] == 1 else None for part in parts]:
-        case [*_, nn.Module() as linear, Thresholds() as thresholds] if is_linear(
-            linear
-        ) and _has_seen(thresholds, linear):
-            return [linear, thresholds]
+        case [*_, nn.Module() as linear, Thresholds() as thresholds] if is_linear(linear):
+            seen = thresholds.linear_inputs.of(linear) is not None
+            return [linear, thresholds] if seen else [thresholds]
         case [*_, Thresholds() as thresholds]:
             return [thresholds]
     return []

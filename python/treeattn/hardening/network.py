@@ -1,124 +1,307 @@
-"""From a chain of modules to a Model."""
+"""From a chain of torch modules to a Model."""
 
+import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from treeattn.hardening.linear import fold
-from treeattn.hardening.trees import hard_forest, rescaled, settled, to_numpy
-from treeattn.model import Conditions, Linear, Model
-from treeattn.model.evaluate import truths
+from treeattn.hardening.builder import Builder, Weighing
+from treeattn.hardening.linear import Reals
+from treeattn.hardening.trees import TASKS, hard_forest, rescaled, settled, to_numpy
+from treeattn.hardening.windows import CONVOLUTIONS, POOLS, pooling_of, window_of
+from treeattn.model import Forest, Model, Task
 from treeattn.model.forest import above
-from treeattn.nn.ranges import quartiles
-from treeattn.nn.schedule import chain, is_linear
+from treeattn.model.stages import Network, Shape
+from treeattn.nn.ranges import Observed, observe, recorded
+from treeattn.nn.rounding import rounded_weight
+from treeattn.nn.schedule import chain
 from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
 
+_IDLE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+_KINDS = (Thresholds, TreeAttention, nn.Linear, *CONVOLUTIONS, *_NORMS, nn.ReLU, *POOLS, nn.Flatten)
 
-def harden(module: nn.Module, sample: Any = None) -> Model:
-    """One Model from a TreeAttention, or a Sequential of [Linear,] Thresholds and TreeAttention.
 
-    The Linear becomes an integer projection, whose inputs are clamped to the ranges that `fit` or
-    `anneal` saw in training, or to those of the rows of `sample`.
+def harden(
+    module: nn.Module,
+    sample: Any = None,
+    *,
+    task: Literal["classes", "bits", "values"] | None = None,
+) -> Model:
+    """One Model of integer stages, which takes the module's input and predicts without torch.
+
+    Args:
+        module: a TreeAttention, or a Sequential of Thresholds, TreeAttention, Linear, Conv1d,
+            Conv2d, batch normalisation, ReLU, pooling, Flatten and Dropout.
+        sample: some inputs. They give the shapes, and the ranges that each layer's inputs are
+            clamped to. A module that `fit` has trained needs none.
+        task: what the outputs are, unless a TreeAttention gives them. By default they are classes
+            if `fit` was given class indices, and otherwise values.
     """
-    return _model(*_split(chain(module), sample))
-
-
-class _Front(NamedTuple):
-    """The hardened Thresholds, with any Linear: condition i is input i of the tree layer."""
-
-    n_columns: int
-    conditions: Conditions
-    projection: Linear | None = None
-
-    def bits(self, x: Tensor) -> Tensor:
-        rows = x.float().reshape(-1, self.n_columns).cpu().numpy()
-        bits = truths(self.conditions, self.projection, rows)
-        return torch.from_numpy(bits).reshape(*x.shape[:-1], -1)
-
-
-def _model(front: _Front | None, tree: TreeAttention) -> Model:
-    forest = settled(hard_forest(tree, *(front or ())))
-    if tree.leaf_kind == "values":
-        forest = rescaled(forest, to_numpy(tree.origin).sum(0), to_numpy(tree.unit))
-    return Model(forest, replace(Model(forest).schema, beliefs=front is None))
-
-
-def _split(parts: list[nn.Module], sample: Any = None) -> tuple[_Front | None, TreeAttention]:
-    match parts:
-        case [TreeAttention() as tree]:
-            return None, tree
-        case [Thresholds() as thresholds, TreeAttention() as tree]:
-            cuts = _rounded_down(_cuts(thresholds, tree))
-            conditions = above(np.arange(len(cuts)).repeat(thresholds.count), cuts.ravel())
-            return _Front(len(cuts), conditions), tree
-        case [linear, Thresholds() as thresholds, TreeAttention() as tree] if is_linear(linear):
-            return _projected(linear, thresholds, tree, sample), tree
-        case _:
-            names = ", ".join(type(part).__name__ for part in parts)
+    parts = [part for part in chain(module) if kind_of(part, _IDLE) is None]
+    if task not in (None, *TASKS):
+        raise ValueError(f"task must be one of {tuple(TASKS)}, but is {task!r}")
+    for part in parts:
+        if kind_of(part, _KINDS) is None:
             raise ValueError(
-                f"harden takes [[Linear,] Thresholds,] TreeAttention, but got {names}; pass that "
-                "part of the network, or use harden_network"
+                f"harden cannot take {type(part).__name__}; it takes Thresholds, TreeAttention, "
+                "Linear, Conv1d, Conv2d, batch normalisation, ReLU, pooling, Flatten and Dropout "
+                "in a Sequential. Pass a part of the network, or use harden_network"
             )
+    if not parts:
+        raise ValueError("the module has no layer to harden")
+    walk = _Walk(parts, None if sample is None else _observed(module, parts, sample), task)
+    network = walk.network()
+    schema = replace(
+        Model(network).schema, beliefs=isinstance(parts[0], TreeAttention), shape=walk.row_shape
+    )
+    return Model(network, schema)
 
 
-def _has_seen(thresholds: Thresholds, linear: nn.Linear) -> bool:
-    seen = thresholds.linear_inputs.seen
-    return seen.shape[1] == linear.in_features and not seen.isnan().any()
+def hard_layer(parts: list[nn.Module]) -> Forest:
+    """[[Linear,] Thresholds,] TreeAttention as one forest, with a condition for each input."""
+    forest = _Walk(parts, None, None).network().forest
+    assert forest is not None
+    return forest
 
 
-def _cuts(thresholds: Thresholds, tree: TreeAttention) -> NDArray[np.float64]:
-    if thresholds.out_features != tree.in_features:
+def kind_of(part: nn.Module, kinds: Any) -> Any:
+    """A subclass counts only if it computes the same."""
+    return next(
+        (kind for kind in kinds if isinstance(part, kind) and type(part).forward is kind.forward),
+        None,
+    )
+
+
+def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn.Module, Observed]:
+    x = sample if isinstance(sample, Tensor) else torch.from_numpy(np.array(sample, np.float64))
+    like = next(module.parameters(), x)
+    x = (
+        x.to(like.device)
+        if x.dtype == torch.bool and isinstance(parts[0], TreeAttention)
+        else x.to(like)
+    )
+    width = getattr(parts[0], "in_features", None)
+    if not x.numel() or (
+        width and not isinstance(parts[0], TreeAttention) and x.shape[-1] != width
+    ):
         raise ValueError(
-            f"the Thresholds give {thresholds.out_features} beliefs, "
-            f"but the TreeAttention takes {tree.in_features}"
+            f"sample must hold rows [..., {width or 'inputs'}], but is {list(x.shape)}"
         )
-    return _finite(thresholds.values(), "thresholds")
+    if not x.isfinite().all() and not isinstance(parts[0], TreeAttention):
+        raise ValueError("the sample's values are not all finite")
+    hooks = [  # later layers will get the hard values, which reach further than soft ones
+        part.register_forward_hook(_hard_values)
+        for part in parts[:-1]
+        if isinstance(part, TreeAttention) and part.leaf_kind == "values"
+    ]
+    try:
+        return observe(module, x[None] if x.dim() == 1 else x)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the module cannot run on a sample of shape {list(x.shape)}: {error}"
+        ) from None
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
-def _rounded_down(cuts: NDArray[np.float64]) -> NDArray[np.float32]:
-    """The float32 thresholds that the same float32 values pass."""
-    nearest = cuts.astype(np.float32)
-    return np.where(nearest > cuts, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+def _hard_values(layer: nn.Module, inputs: tuple[Tensor], soft: Tensor) -> Tensor:
+    return harden(layer).to_torch().to(soft.device)(inputs[0]).to(soft)
 
 
-def _finite(tensor: Tensor, name: str) -> NDArray[np.float64]:
+class _Walk:
+    """Goes through the parts, and keeps track of what torch's tensor between two of them holds."""
+
+    def __init__(
+        self, parts: list[nn.Module], seen: dict[nn.Module, Observed] | None, task: str | None
+    ) -> None:
+        self.parts, self.seen, last = parts, seen, parts[-1]
+        if isinstance(last, TreeAttention) and task not in (None, last.leaf_kind):
+            raise ValueError(f"task is {task!r}, but the last layer's leaves are {last.leaf_kind}")
+        labelled = (known := recorded(last)) is not None and known.gives_classes
+        self.task = TASKS[getattr(last, "leaf_kind", task or ("classes" if labelled else "values"))]
+        self.row_shape, self.dimensions = self._input_shape()
+        sizes = self.row_shape if self.row_shape and self.dimensions else (self._first_width(),)
+        channels, height, width = (sizes[0], *(1,) * (3 - len(sizes)), *sizes[1:])
+        self.builder = Builder(Shape(height, width, channels))
+        self.holds = "beliefs" if isinstance(parts[0], TreeAttention) else "reals"
+        self.thresholds: Thresholds | None = None
+
+    def network(self) -> Network:
+        for at, part in enumerate(self.parts):
+            try:
+                self._take(at, part)
+            except ValueError as error:
+                if len(self.parts) == 1:
+                    raise
+                raise ValueError(
+                    f"cannot harden {type(part).__name__}, layer {at}: {error}"
+                ) from None
+        if self.thresholds is not None:
+            raise ValueError("cannot harden Thresholds that no TreeAttention reads")
+        if self.task is Task.CLASSES and self.builder.output.size < 2 and self.holds == "reals":
+            raise ValueError("classes need a score each; for one logit, pass task='bits'")
+        if not self.builder.suits(self.task):
+            self.builder.copy(
+                self._ranges(self.parts[-1], after=True), self.task is not Task.VALUES
+            )
+            self.builder.suits(self.task)
+        return self.builder.network(self.task)
+
+    def _take(self, at: int, part: Any) -> None:
+        builder, kind = self.builder, kind_of(part, _KINDS)
+        if self.holds != ("beliefs" if kind is TreeAttention else "reals"):
+            advice = "put Thresholds before it" if self.holds == "reals" else "use leaves='values'"
+            raise ValueError(f"it would read {self.holds}; {advice}")
+        wanted = {**CONVOLUTIONS, **POOLS, nn.Linear: 0, Thresholds: 0}.get(kind, self.dimensions)
+        if wanted != self.dimensions:
+            raise ValueError(
+                f"it takes {wanted} dimensions beside the channels, but gets {self.dimensions}; "
+                "a Flatten must end those"
+            )
+        if kind is Thresholds:
+            self._check_width(part.in_features)
+            self.thresholds, self.holds = part, "beliefs"
+        elif kind is TreeAttention:
+            self._trees(part)
+        elif kind is nn.Flatten:
+            if (part.start_dim, part.end_dim) not in ((1, -1), (1, 1 + self.dimensions)):
+                raise ValueError("it must flatten all but the rows")
+            self.dimensions = 0
+        elif kind in _NORMS:
+            builder.scale(*_affine(part))
+        elif kind is nn.ReLU:
+            while not builder.rectify():
+                builder.copy(self._ranges(part))
+        elif kind in POOLS:
+            window = window_of(part, self.dimensions, builder.output)
+            while not builder.pool(*pooling_of(part, window, builder.output), window):
+                builder.copy(self._ranges(part))
+        else:
+            builder.weigh(self._weighing(at, part))
+
+    def _weighing(self, at: int, part: Any) -> Weighing:
+        rounded, step = rounded_weight(part)
+        shape, weight, window = self.builder.output, _finite(rounded, "weights"), None
+        if isinstance(part, nn.Linear):
+            self._check_width(part.in_features)
+            self.builder.settle()
+            weight = weight.reshape(len(weight), *self.builder.unit.shape)
+        elif part.padding_mode != "zeros":
+            raise ValueError(f"its padding_mode is {part.padding_mode!r}, and not 'zeros'")
+        else:
+            window = window_of(part, self.dimensions, shape)
+            blocks = np.kron(
+                np.eye(part.groups), np.ones((len(weight) // part.groups, weight.shape[1]))
+            )
+            weight = weight.reshape(*weight.shape[:2], window[0].size, window[1].size)
+            weight = np.tile(weight, (1, part.groups, 1, 1)) * blocks[..., None, None]
+        bias = np.zeros(len(weight)) if part.bias is None else _finite(part.bias, "biases")
+        steps = None if step is None else np.full(len(weight), step)
+        is_last = not any(
+            isinstance(p, (nn.Linear, TreeAttention, *CONVOLUTIONS)) for p in self.parts[at + 1 :]
+        )
+        return Weighing(
+            weight,
+            bias,
+            window,
+            self._ranges(part),
+            steps,
+            is_last and self.task is not Task.VALUES,
+        )
+
+    def _trees(self, layer: TreeAttention) -> None:
+        builder, thresholds, count = self.builder, self.thresholds, layer.in_features
+        given = builder.output.size if thresholds is None else thresholds.out_features
+        if given != count:
+            raise ValueError(f"the layer before it gives {given} beliefs, but it takes {count}")
+        if thresholds is None:  # bits, or the logits of a layer of them
+            conditions = above(np.arange(count), np.full(count, 0 if builder.stages else 0.5))
+            projection, flipped = None, np.zeros(count, bool)
+        else:
+            cuts = _finite(thresholds.values(), "thresholds")
+            conditions, projection, flipped = builder.compare(
+                cuts, to_numpy(thresholds.spread)[:, 0]
+            )
+        forest = settled(hard_forest(layer, builder.shape.size, conditions, projection))
+        trees = (
+            replace(tree, negate=tree.negate ^ flipped[tree.condition]) for tree in forest.trees
+        )
+        forest = replace(forest, trees=tuple(trees))
+        if layer.leaf_kind == "values":
+            forest = rescaled(forest, to_numpy(layer.origin).sum(0), to_numpy(layer.unit))
+        builder.add_forest(forest)
+        self.thresholds = None
+        self.holds = {"values": "reals", "bits": "beliefs", "classes": "log-probabilities"}[
+            layer.leaf_kind
+        ]
+
+    def _check_width(self, width: int) -> None:
+        if (given := self.builder.output.size) != width:
+            raise ValueError(f"the layer before it gives {given} features, but it takes {width}")
+
+    def _observed(self, part: nn.Module) -> Observed:
+        observed = recorded(part) if self.seen is None else self.seen.get(part)
+        if observed is None:
+            raise ValueError(
+                "the shapes and ranges of the inputs are unknown, since the module is not as fit "
+                "left it; pass some rows as harden(module, sample)"
+            )
+        return observed
+
+    def _ranges(self, part: nn.Module, after: bool = False) -> Reals:
+        following = [*self.parts, None][self.parts.index(part) + 1]
+        if (
+            self.seen is None
+            and isinstance(part, nn.Linear)
+            and isinstance(following, Thresholds)
+            and (watched := following.linear_inputs.of(part)) is not None
+        ):
+            return to_numpy(watched)
+        shape = self.builder.output
+        ranges = self._observed(part).ranges(
+            after, shape.size if not self.dimensions else shape.channels
+        )
+        return _finite(ranges, "activations")
+
+    def _first_width(self) -> int:
+        for part in self.parts:
+            if width := getattr(part, "in_features", None) or getattr(part, "num_features", None):
+                return width
+        return math.prod(self._observed(self.parts[0]).shape)
+
+    def _input_shape(self) -> tuple[tuple[int, ...] | None, int]:
+        """A row's shape unless it is flat, or (-1,) if any will do; and its spatial dimensions."""
+        for part in self.parts:
+            if isinstance(part, (*CONVOLUTIONS, *POOLS, nn.BatchNorm2d)):
+                shape = self._observed(self.parts[0]).shape
+                return shape, len(shape) - 1
+            if isinstance(part, nn.Flatten) and not isinstance(self.parts[0], _NORMS):
+                return (-1,), 0
+            if isinstance(part, nn.Flatten):
+                shape = self._observed(self.parts[0]).shape
+                return (shape, len(shape) - 1) if len(shape) > 1 else (None, 0)
+            if hasattr(part, "in_features"):
+                break
+        return None, 0
+
+
+def _affine(norm: Any) -> tuple[Reals, Reals]:
+    if norm.running_var is None:
+        raise ValueError("it keeps no running statistics, so a row's result depends on its batch")
+    gain = (1 if norm.weight is None else _finite(norm.weight, "weights")) / np.sqrt(
+        _finite(norm.running_var, "variances") + norm.eps
+    )
+    shift = 0 if norm.bias is None else _finite(norm.bias, "biases")
+    return gain, shift - gain * _finite(norm.running_mean, "means")
+
+
+def _finite(tensor: Tensor, name: str) -> Reals:
     if not tensor.isfinite().all():
         raise ValueError(f"the {name} are not all finite, so they cannot be hardened")
     return to_numpy(tensor)
-
-
-def _projected(
-    linear: nn.Linear, thresholds: Thresholds, tree: TreeAttention, sample: Any
-) -> _Front:
-    width, cuts = linear.in_features, _cuts(thresholds, tree)
-    if linear.out_features != len(cuts):
-        raise ValueError(
-            f"the Linear gives {linear.out_features} features, but the Thresholds take {len(cuts)}"
-        )
-    if linear.bias is not None:
-        cuts = cuts - _finite(linear.bias, "Linear's biases")[:, None]
-    weight, spread = _finite(linear.weight, "Linear's weights"), to_numpy(thresholds.spread)[:, 0]
-    projection, whole = fold(weight, cuts, spread, _ranges(linear, thresholds, sample))
-    conditions = above(width + np.arange(len(cuts)).repeat(thresholds.count), whole.ravel())
-    return _Front(width, conditions, projection)
-
-
-def _ranges(linear: nn.Linear, thresholds: Thresholds, sample: Any) -> NDArray[np.float64]:
-    if sample is None:
-        if not _has_seen(thresholds, linear):
-            raise ValueError(
-                "the ranges of the Linear's inputs are unknown, since it was not trained in a "
-                "Sequential with fit or anneal; pass some rows as harden(module, sample)"
-            )
-        return to_numpy(thresholds.linear_inputs.seen)
-    rows = sample if isinstance(sample, Tensor) else torch.from_numpy(np.array(sample, np.float64))
-    if rows.shape[-1:] != (linear.in_features,) or not rows.numel():
-        raise ValueError(
-            f"sample must hold rows [..., {linear.in_features}], but is {list(rows.shape)}"
-        )
-    return _finite(quartiles(rows.reshape(-1, linear.in_features)), "sample's values")

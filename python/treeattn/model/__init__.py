@@ -7,6 +7,7 @@ from treeattn.model.forest import Conditions, Forest, Kind, Linear, Task, Tree
 from treeattn.model.model import Model, nbytes
 from treeattn.model.rows import to_rows
 from treeattn.model.schema import Schema
+from treeattn.model.stages import Network, Stage
 from treeattn.table.columns import Column
 from treeattn.table.values import Label
 
@@ -18,7 +19,9 @@ __all__ = [
     "Label",
     "Linear",
     "Model",
+    "Network",
     "Schema",
+    "Stage",
     "Task",
     "Tree",
     "get_include",

@@ -105,5 +105,6 @@ def _schema(fields: dict) -> Schema:
         labels=labels(fields["labels"]),
         named=bool(fields["named"]),
         beliefs=bool(fields["beliefs"]),
+        shape=fields.get("shape") and tuple(map(int, fields["shape"])),
         reading=typed(Reading, fields.get("reading", {})),
     )

@@ -9,6 +9,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+FULL_GAIN = 256
+
 
 class Task(IntEnum):
     CLASSES = 0  # the first highest score wins; a single score is class 1 where it is above 0
@@ -20,6 +22,12 @@ class Kind(IntEnum):
     ABOVE = 0  # feature > value
     EQUALS = 1  # feature == value, so false for a missing or unknown category
     MISSING = 2  # feature is NaN
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    ABSOLUTE = 2
 
 
 @dataclass(frozen=True)
@@ -34,19 +42,23 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Linear:
-    """Integer features in front of the conditions.
+    """Whole sums of levels: a stage, or the projections in front of a forest's conditions.
 
     q_i = clamp(floor(row[columns_i] * 2**exponent_i) - offset_i, -127, 127), or fill_i for NaN
-    feature_p = (sum_i weights_pi * q_i + bias_p) >> shift_p
+    output_p = activation((sum_i weights_pi * q_i + bias_p) >> shift_p)
+
+    With gains, q_i is multiplied by gain_i / 256 and rounded down before it is clamped.
     """
 
     columns: NDArray[np.int32]  # [I], ascending
     exponent: NDArray[np.int8]  # [I]
     offset: NDArray[np.int32]  # [I], at most 2**24 in size
     fill: NDArray[np.int8]  # [I]
-    weights: NDArray[np.int8]  # [P, I]
+    weights: NDArray[np.int8]  # [P, I], or in a window [P, taps * I]
     bias: NDArray[np.int32]  # [P]
     shift: NDArray[np.uint8]  # [P]
+    activation: Activation = Activation.NONE  # only in a stage of its own, as are gains
+    gain: NDArray[np.int16] | None = None  # [I], from 1 to 256
 
     @classmethod
     def reading(

@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 
 from treeattn import _engine
 from treeattn.model import files
+from treeattn.model.explain import stages
 from treeattn.model.explain.explanation import Explanation, explain, one_row
 from treeattn.model.explain.rules import rules
 from treeattn.model.explain.wording import Wording
 from treeattn.model.export.aiger import to_aiger
 from treeattn.model.export.header import to_header
 from treeattn.model.files import StrPath
-from treeattn.model.forest import Conditions, Forest, Linear, Task, Tree
-from treeattn.model.rows import NATIVE, to_numbers
+from treeattn.model.forest import Forest, Task
+from treeattn.model.rows import NATIVE, flattened, to_numbers
 from treeattn.model.schema import Schema, plain_outputs
+from treeattn.model.stages import Network
 from treeattn.table.columns import Column
 
 if TYPE_CHECKING:
@@ -28,13 +30,13 @@ if TYPE_CHECKING:
     from treeattn.model.export.torch_module import HardModule
 
 
-def nbytes(forest: Forest) -> int:
-    """`Model(forest).nbytes`, without preparing the model for prediction."""
-    return len(_engine.encode(forest))
+def nbytes(parts: Network | Forest) -> int:
+    """`Model(parts).nbytes`, without preparing the model for prediction."""
+    return len(_engine.encode(Network.of(parts)))
 
 
 class Model:
-    """A forest of hard trees with integer scores, and the names of its columns and labels.
+    """Integer stages, most often one forest of hard trees, and the names of columns and labels.
 
     `X` is an array, a list of rows or records, a dict of columns, or a pandas, Polars or Arrow
     table. `threads` is a ceiling;
@@ -43,9 +45,9 @@ class Model:
 
     _given: Forest | None = None  # keeps the branches that only a soft layer's attention takes
 
-    def __init__(self, forest: Forest, schema: Schema | None = None) -> None:
-        self.__setstate__((_engine.encode(forest), schema))
-        self._given = forest
+    def __init__(self, parts: Network | Forest, schema: Schema | None = None) -> None:
+        self.__setstate__((_engine.encode(Network.of(parts)), schema))
+        self._given = Network.of(parts).forest
 
     def __getstate__(self) -> tuple[bytes, Schema]:
         return self._bytes, self._schema
@@ -63,7 +65,8 @@ class Model:
     def __repr__(self) -> str:
         return (
             f"<Model of {self.task.name.lower()}: {len(self.schema.columns)} columns, "
-            f"{self._engine.n_trees} trees, {self.n_nodes} nodes, {self.nbytes} bytes>"
+            + f"{self._engine.n_stages} stages, " * (self.network.forest is None)
+            + f"{len(self.network.trees)} trees, {self.n_nodes} nodes, {self.nbytes} bytes>"
         )
 
     @classmethod
@@ -94,7 +97,7 @@ class Model:
                 message = f"the bytes take rows from which these offsets are subtracted: {offsets}"
                 warnings.warn(message, stacklevel=2)
         elif path.suffix in (".h", ".hpp"):
-            content = to_header(path.stem, self._bytes, self.forest, self._schema, unroll).encode()
+            content = to_header(path.stem, self._bytes, self.network, self._schema, unroll).encode()
         elif path.suffix == ".aig":
             content = to_aiger(self.forest, self._schema)
         else:
@@ -105,7 +108,7 @@ class Model:
         """A module that takes the same activations as the one that was hardened. Imports torch."""
         from treeattn.model.export.torch_module import HardModule
 
-        return HardModule(self._bytes, self.forest, self._schema)
+        return HardModule(self._bytes, self.network, self._schema)
 
     def to_bytes(self) -> bytes:
         """What the C++ header reads: everything but the names and labels."""
@@ -122,20 +125,19 @@ class Model:
     @property
     def n_nodes(self) -> int:
         """The number of inner nodes."""
-        return self._engine.n_nodes
+        return sum(len(tree.children) for tree in self.network.trees)
+
+    @cached_property
+    def network(self) -> Network:
+        """The stages as stored: nodes and leaves in level order, and nothing that is unused."""
+        return Network.from_fields(self._engine.network_fields())
 
     @cached_property
     def forest(self) -> Forest:
-        """The parts as stored: nodes and leaves in level order, and nothing that is unused."""
-        fields = self._engine.forest_fields()
-        projection = fields["projection"]
-        parts = {
-            "task": self.task,
-            "conditions": Conditions(**fields["conditions"]),
-            "trees": tuple(Tree(**tree) for tree in fields["trees"]),
-            "projection": None if projection is None else Linear(**projection),
-        }
-        return Forest(**fields | parts)
+        """The same, for a model that is one forest, as a table's is."""
+        if (forest := self.network.forest) is None:
+            raise ValueError("this model is not one forest; model.network.stages has its parts")
+        return forest
 
     def predict(self, X: Any, *, threads: int = 0) -> np.ndarray:
         """Labels [B], bits [B, V] as booleans, or values: [B] for one output, else [B, V]."""
@@ -179,11 +181,18 @@ class Model:
 
     def rules(self) -> str:
         """The whole model as exact pseudo-code, in the user's names and labels."""
+        if self.network.forest is None:
+            return stages.rules(self.network, self._schema)
         return rules(self._wording)
 
-    def explain(self, row: Any) -> Explanation:
-        """The conditions that one row meets in each tree, and each tree's share of its score."""
-        return explain(self._wording, one_row(row, self._schema))
+    def explain(self, row: Any) -> Explanation | stages.StagedExplanation:
+        """The conditions that one row meets in each tree, and each tree's share of its score.
+
+        For several stages, what stands out in each.
+        """
+        if self.network.forest is None:
+            return stages.explain(self.network, self._schema, self._one_row(row))
+        return explain(self._wording, self._one_row(row))
 
     def plot(
         self,
@@ -192,35 +201,49 @@ class Model:
         attention: Any = None,
         trees: Sequence[int] | None = None,
         depth: int = 6,
+        stage: int | None = None,
     ) -> "Figure":
         """Draws `trees`, or else the most important ones, down to `depth`.
 
         `row` marks that row's path. `attention` is one row of `layer.attention(x)`, from the layer
-        that was hardened into this model.
+        that was hardened into this model. A model of several stages gets a panel for each, unless
+        `stage` names one of trees.
         """
         from treeattn.model.explain.plot import plot
 
+        rows = None if row is None else self._one_row(row)
+        if self.network.forest is None:
+            from treeattn.model.explain.stage_plot import plot_stages
+
+            if attention is not None:
+                raise ValueError("attention can be drawn only for a model that is one forest")
+            return plot_stages(self.network, self._schema, rows, stage, trees, depth)
         wording = self._wording
         if attention is not None and self._given is not None:
             wording = Wording(self._given, self._schema)
-        rows = None if row is None else one_row(row, self._schema)
         return plot(wording, rows, attention, trees, depth)
 
     @cached_property
     def _wording(self) -> Wording:
         return Wording(self.forest, self._schema)
 
+    def _one_row(self, row: Any) -> NDArray[np.float32]:
+        if self._schema.shape is not None and np.size(row) == len(self._schema.columns):
+            row = np.reshape(row, -1)
+        return one_row(row, self._schema)
+
     def _rows(self, X: Any) -> np.ndarray:
+        if self._schema.shape is not None and np.ndim(X) > 2:
+            X = flattened(np.asarray(X), self._schema.shape)
         # One row takes about a microsecond, so what needs no conversion goes straight through.
         if type(X) is np.ndarray and X.dtype in NATIVE and self._plain:
             return X
         return to_numbers(X, self._schema)
 
     def _plain_schema(self) -> Schema:
-        return Schema(
-            tuple(Column(f"x{i}") for i in range(self._engine.n_columns)),
-            plain_outputs(self.task, self._engine.n_outputs),
-        )
+        columns = tuple(Column(f"x{i}") for i in range(self._engine.n_columns))
+        outputs = plain_outputs(self.task, self._engine.n_outputs)
+        return Schema(columns, outputs, shape=(-1,) if self._engine.n_stages > 1 else None)
 
     def _checked(self, schema: Schema) -> Schema:
         n_columns, n_outputs = self._engine.n_columns, self._engine.n_outputs

@@ -1,5 +1,6 @@
 """From the user's table to the float32 rows that every engine reads."""
 
+import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,14 @@ def to_numbers(table: Any, schema: Schema) -> np.ndarray:
     rows = reader.read(table.select(column_places(table.names, len(table.columns), schema)))
     reader.warn(unknown_share=0.5, named=table.names is not None)
     return rows
+
+
+def flattened(X: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Signals or images as rows. Dimensions of length 1 may be left out."""
+    if shape != (-1,) and [n for n in X.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"X must have the shape [rows, {expected}], but has {list(X.shape)}")
+    return X.reshape(len(X), math.prod(X.shape[1:]))
 
 
 class RowReader:

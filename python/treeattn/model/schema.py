@@ -22,6 +22,7 @@ class Schema:
     named: bool = False  # whether the columns' names are the user's, and so matched at prediction
     beliefs: bool = False  # whether the hardened module took beliefs, as `to_torch()` then does
     reading: Reading = field(default_factory=Reading)  # what `fit` was told about its files
+    shape: tuple[int, ...] | None = None  # of a signal or image in torch; (-1,) if any will do
 
     @cached_property
     def plain(self) -> bool:

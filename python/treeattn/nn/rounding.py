@@ -1,10 +1,11 @@
-"""The few values that leaves may take, so that training can adapt to their rounding."""
+"""The few values that leaves and weights may take, so that training can adapt to their rounding."""
 
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
@@ -84,3 +85,62 @@ class LeafGrid(nn.Module):
 def scores(leaves: Tensor, classes: bool) -> Tensor:
     """What the leaves add to a Model's scores."""
     return leaves[..., 1:] - leaves[..., :1] if classes and leaves.shape[-1] == 2 else leaves
+
+
+class WeightGrid(Scheduled):
+    """Rounds a layer's weights to one step, from `ROUND_FROM` of an annealed run on."""
+
+    progress: Tensor
+
+    def __init__(self, bits: int, like: Tensor) -> None:
+        super().__init__()
+        self.bits = bits
+        self.register_buffer("progress", like.new_zeros(()))
+
+    def set_progress(self, progress: float) -> None:
+        self.progress.fill_(progress)
+
+    def step(self, weight: Tensor) -> Tensor:
+        return best_step(weight.detach().flatten(), self.bits).clamp_min(1e-20)
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        step, half = self.step(weight), 2 ** (self.bits - 1)
+        return (weight.detach() / step).round().clamp(-half, half - 1) * step
+
+    def forward(self, weight: Tensor) -> Tensor:
+        """The gradient passes straight through."""
+        return weight + (self.rounded(weight) - weight.detach()) * (self.progress >= ROUND_FROM)
+
+
+def round_weights(module: nn.Module, bits: int) -> nn.Module:
+    """Makes each Linear, Conv1d and Conv2d in `module` harden to weights of 2 to 8 bits.
+
+    From 30% of an annealed run on, they are rounded in training too, which makes up for it. This is
+    a torch parametrization, so call it before loading a `state_dict`. Returns the module.
+    """
+    if bits not in range(2, 9):
+        raise ValueError(f"bits must be a whole number from 2 to 8, but is {bits!r}")
+    for part in list(module.modules()):
+        if (grid := weight_grid(part)) is not None:
+            grid.bits = int(bits)
+        elif isinstance(part, nn.Linear | nn.Conv1d | nn.Conv2d):
+            parametrize.register_parametrization(part, "weight", WeightGrid(int(bits), part.weight))
+    return module
+
+
+def weight_grid(layer: Any) -> WeightGrid | None:
+    last = (
+        layer.parametrizations.weight[-1] if parametrize.is_parametrized(layer, "weight") else None
+    )
+    return last if isinstance(last, WeightGrid) else None
+
+
+@torch.no_grad()
+def rounded_weight(layer: Any) -> tuple[Tensor, float | None]:
+    """A layer's weights as they harden, and their step if they have one."""
+    if (grid := weight_grid(layer)) is None:
+        return layer.weight, None
+    weight = layer.parametrizations.weight.original
+    for earlier in list(layer.parametrizations.weight)[:-1]:
+        weight = earlier(weight)
+    return grid.rounded(weight), grid.step(weight).item()

@@ -1,7 +1,6 @@
 """Tree layers inside larger modules: their schedule, and their first sight of the data."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, TypeGuard
 
@@ -42,19 +41,6 @@ def calibrate(module: nn.Module, x: Any) -> None:
             hooks.enter_context(part.register_forward_pre_hook(before))
         if parts:
             module(x)
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients, after which each part has its own mode again."""
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def chain(module: nn.Module) -> list[nn.Module]:

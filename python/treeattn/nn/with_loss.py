@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treeattn.nn.schedule import evaluating
+from treeattn.nn.ranges import evaluating
 from treeattn.nn.tree_attention import LossRequest, TreeAttention
 
 Loss = Callable[[Any, Tensor], Tensor]

@@ -100,8 +100,8 @@ def _average(forests: list[Forest], own: int) -> Forest:
 
 def _stack(projections: list[Linear]) -> Linear:
     names = ("weights", "bias", "shift")
-    parts = {name: np.concatenate([vars(each)[name] for each in projections]) for name in names}
-    return replace(projections[0], **parts)
+    weights, bias, shift = (np.concatenate([vars(p)[name] for p in projections]) for name in names)
+    return replace(projections[0], weights=weights, bias=bias, shift=shift)
 
 
 def _without_idle_trees(forest: Forest) -> Forest:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from treeattn import ops
+from treeattn.nn.ranges import record
 from treeattn.nn.schedule import anneal, calibrate
 from treeattn.nn.tree_attention import TreeAttention
 from treeattn.nn.with_loss import Loss, WithLoss
@@ -84,6 +85,9 @@ def fit(
         if checkpoint is not None:
             run.resume(Path(checkpoint))
         run.finish(progress, polish)
+        if isinstance(x := data.sample.x, Tensor):
+            labels = data.sample.y
+            record(module, x, labels.dim() == 1 and labels.dtype == torch.int64)
     module.eval()
     return run.history
 

@@ -70,7 +70,7 @@ def explain(wording: Wording, rows: NDArray[np.float32]) -> Explanation:
     paths = [reasons(tree, wording.literals, held) for tree in forest.trees]
     added = [wording.points(t)[leaf] for t, (leaf, _) in enumerate(paths)]
     scores = sum(added, forest.bias.astype(np.int64))
-    prediction, headline, measure, weights, origin = _outcome(wording, scores)
+    prediction, headline, measure, weights, origin = outcome(wording, scores)
     effects = [float(points @ weights) for points in added]
     total = sum(map(abs, effects)) or 1.0
     trees = [
@@ -87,7 +87,7 @@ def explain(wording: Wording, rows: NDArray[np.float32]) -> Explanation:
     return Explanation(prediction, scores, measure, start, tuple(trees), values, headline)
 
 
-def _outcome(wording: Wording, scores: NDArray) -> tuple[Any, str, str, NDArray, float]:
+def outcome(wording: Wording, scores: NDArray) -> tuple[Any, str, str, NDArray, float]:
     """The prediction, its wording, and the measure: `origin + scores @ weights`."""
     forest, outputs = wording.forest, [name(output) for output in wording.schema.outputs]
     unit = forest.unit.astype(np.float64)

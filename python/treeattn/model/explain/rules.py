@@ -15,7 +15,7 @@ _INDENT = "    "
 def rules(wording: Wording) -> str:
     trees = [_tree(wording, t, note) for t, note in wording.ranking().items()]
     start = [] if wording.decides else [_worth(wording), f"score = {_start(wording)}"]
-    parts = [_inputs(wording), _projection(wording), start, *trees, _outcome(wording)]
+    parts = [_inputs(wording), _projection(wording), start, *trees, outcome(wording)]
     return "\n\n".join(text for part in parts if (text := "\n".join(part))) + "\n"
 
 
@@ -45,7 +45,7 @@ def _projection(wording: Wording) -> Iterator[str]:
         value = f"({wording.shifted(column)})" if wording.offset(column) else subject
         if (categories := wording.categories(column)) is not None:
             value = f"{list(categories)!r}.index({subject})"
-        level = f"clamp(floor({value}{_times_two_to(exponent)}){_plus(-offset)})"
+        level = f"clamp({steps(value, exponent, offset)})"
         yield f"level[{subject}] = {fill} if {subject} is missing else {level}"
     for p, (bias, shift) in enumerate(zip(projection.bias, projection.shift, strict=True)):
         terms = "".join(
@@ -54,6 +54,10 @@ def _projection(wording: Wording) -> Iterator[str]:
         total = f"{bias}{terms}"
         yield f"# mix[{p}] {wording.mix_summary(p)}"
         yield f"mix[{p}] = " + (f"floor(({total}) / {1 << int(shift)})" if shift else total)
+
+
+def steps(value: str, exponent: int, offset: int) -> str:
+    return f"floor({value}{_times_two_to(exponent)}){_plus(-offset)}"
 
 
 def _times_two_to(exponent: int) -> str:
@@ -114,7 +118,7 @@ def _leaf(wording: Wording, points: NDArray) -> str:
     return line
 
 
-def _outcome(wording: Wording) -> Iterator[str]:
+def outcome(wording: Wording) -> Iterator[str]:
     forest, outputs = wording.forest, wording.schema.outputs
     if wording.decides:
         if forest.task is Task.BITS and len(outputs) > 1:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from treeattn import _engine
 from treeattn.model.export.unroll import to_code
-from treeattn.model.forest import Forest, Task
+from treeattn.model.forest import Task
 from treeattn.model.schema import Schema
+from treeattn.model.stages import Network
 
 _TEMPLATE = """\
 // A treeattn model. Include this file from any number of C and C++ files; at least one must be
@@ -67,7 +68,7 @@ _SCORES = (
     "Writes the row's {NAME}_N_OUTPUTS integer scores.",
     "void {name}_scores(const float* row, int32_t* scores)",
 )
-_IN_PLACE = "int32_t projected[{model}.n_projections + 1];\n{model}.score(row, scores, projected);"
+_IN_PLACE = "int32_t scratch[{model}.n_scratch + 1];\n{model}.score(row, scores, scratch);"
 _UNROLLED = "treeattn_{name}::score(row, scores);"
 _VALUE = (
     "One score as a real number: a regression's value, or the logit of a class or bit.",
@@ -105,28 +106,30 @@ def get_include() -> str:
     return str(Path(_engine.__file__).parent / "include")
 
 
-def to_header(stem: str, data: bytes, forest: Forest, schema: Schema, unroll: bool) -> str:
+def to_header(stem: str, data: bytes, network: Network, schema: Schema, unroll: bool) -> str:
     """The header's text. Its names start with the file's `stem`, made into an identifier."""
     name = _identifier(stem).lower()
     name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-    labels = _labels(forest, schema)
+    if unroll and network.forest is None:
+        raise ValueError("only a model that is one forest can be unrolled")
+    labels = _labels(network, schema)
     words = {
         "name": name,
         "NAME": name.upper(),
         "model": f"treeattn_{name}::model",
     }
     scores = (*_SCORES, _UNROLLED if unroll else _IN_PLACE)
-    templates = [scores, _VALUE, _PREDICT[forest.task], *([_LABEL] if labels else [])]
+    templates = [scores, _VALUE, _PREDICT[network.task], *([_LABEL] if labels else [])]
     functions = [[part.format(**words) for part in template] for template in templates]
     listed = "".join(f"    {_literal(label)},\n" for label in labels)
     return _TEMPLATE.format(
         **words,
         labels=f"inline constexpr const char* labels[] = {{\n{listed}}};\n" if labels else "",
-        constants=_constants(name.upper(), forest, schema, labels),
+        constants=_constants(name.upper(), network, schema, labels),
         declarations="\n\n".join(f"// {note}\n{signature};" for note, signature, _ in functions),
         runtime=_runtime(),
         digest=f"{zlib.crc32(data[:-4] + repr(schema).encode()):08X}",
-        unrolled=f"\n{to_code(forest)}" if unroll else "",
+        unrolled=f"\n{to_code(network.forest)}" if unroll and network.forest else "",
         data="\n".join(
             "    " + ", ".join(map(str, data[at : at + 19])) + "," for at in range(0, len(data), 19)
         ),
@@ -138,20 +141,21 @@ def to_header(stem: str, data: bytes, forest: Forest, schema: Schema, unroll: bo
     )
 
 
-def _labels(forest: Forest, schema: Schema) -> list[str]:
-    if forest.task is not Task.CLASSES:
+def _labels(network: Network, schema: Schema) -> list[str]:
+    if network.task is not Task.CLASSES:
         return []
-    return [str(label) for label in schema.labels or range(max(len(forest.bias), 2))]
+    return [str(label) for label in schema.labels or range(max(len(network.unit), 2))]
 
 
 def _runtime() -> str:
     folder = Path(get_include(), "treeattn")
-    packed, model = ((folder / name).read_text("utf-8") for name in ("packed.h", "model.h"))
-    return packed + "\n" + model.replace('#include "treeattn/packed.h"\n\n', "")
+    names = ("packed.h", "linear.h", "trees.h", "stage.h", "model.h")
+    text = "\n".join((folder / name).read_text("utf-8") for name in names)
+    return re.sub('#include "treeattn/.*\n\n', "", text)
 
 
-def _constants(prefix: str, forest: Forest, schema: Schema, labels: list[str]) -> str:
-    sizes = f"{prefix}_N_COLUMNS = {forest.n_columns}, {prefix}_N_OUTPUTS = {len(forest.bias)}"
+def _constants(prefix: str, network: Network, schema: Schema, labels: list[str]) -> str:
+    sizes = f"{prefix}_N_COLUMNS = {network.shape.size}, {prefix}_N_OUTPUTS = {len(network.unit)}"
     sizes += f", {prefix}_N_CLASSES = {len(labels)}" if labels else ""
     groups = [(f"{prefix}_COLUMN", [column.name for column in schema.columns])]
     groups += [

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from treeattn import ops
-from treeattn.model.forest import Forest, Task
+from treeattn.model.forest import Task
 from treeattn.model.schema import Schema
+from treeattn.model.stages import Network
 
 
 class HardModule(nn.Module):
     """Takes what the hardened module took, and gives real scores [..., outputs].
 
-    That is real activations [..., X], or beliefs [..., X, 2]; bool [..., X] suits both. The scores
+    That is real activations [..., X], or beliefs [..., X, 2]; bool [..., X] suits both. A
+    signal or an image keeps its own shape. The scores
     are a regression's values, or else a logit for each bit or class. They have no gradient.
     """
 
@@ -22,14 +24,14 @@ class HardModule(nn.Module):
     calibration: Tensor
     offsets: Tensor | None
 
-    def __init__(self, data: bytes, forest: Forest, schema: Schema) -> None:
+    def __init__(self, data: bytes, network: Network, schema: Schema) -> None:
         super().__init__()
-        self.in_features, self.out_features = forest.n_columns, len(forest.bias)
-        self.beliefs = schema.beliefs
-        self.shared_score = forest.task is Task.CLASSES and self.out_features == 1
+        self.in_features, self.out_features = network.shape.size, len(network.unit)
+        self.beliefs, self.row_shape = schema.beliefs, schema.shape
+        self.shared_score = network.task is Task.CLASSES and self.out_features == 1
         self.register_buffer("model", torch.from_numpy(np.frombuffer(data, "u1").copy()))
         # Kept as the bits of float64 numbers, so that `.half()` and `.float()` do not round them.
-        calibration = np.stack([forest.origin, forest.unit.astype(np.float64)])
+        calibration = np.stack([network.origin, network.unit.astype(np.float64)])
         self.register_buffer("calibration", torch.from_numpy(calibration.view(np.int64)))
         offsets = np.array([column.offset for column in schema.columns], np.float64)
         shifts = torch.from_numpy(offsets.view(np.int64)) if offsets.any() else None
@@ -45,6 +47,10 @@ class HardModule(nn.Module):
     def scores(self, x: Tensor) -> Tensor:
         """The int32 scores [..., outputs], which are those of `Model.scores`."""
         beliefs = self.beliefs and x.dtype != torch.bool
+        if self.row_shape == (-1,):
+            x = x.flatten(1)
+        elif self.row_shape and x.shape[-len(self.row_shape) :] == self.row_shape:
+            x = x.flatten(-len(self.row_shape))
         expected = [self.in_features, 2] if beliefs else [self.in_features]
         if list(x.shape[-len(expected) :]) != expected or x.is_complex():
             kind = "beliefs" if beliefs else "real or bool"
