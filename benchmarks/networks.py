@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "networks"))
 
 import conv_head
 import hidden_layer
+import stacked
 from comparison import digits
 
 
@@ -41,9 +42,13 @@ def cases(folder):
     short = {"steps": 800, "batch_size": 64}
     yield "head, digits", partial(conv_head.run, digits(), **short)
     yield "hidden layer, digits", partial(hidden_layer.run, digits(), 10, **short)
+    yield "stacked, digits", partial(stacked.run, digits(), 10, **short)
     if folder:
         yield "head, MNIST", partial(conv_head.run, [*mnist(folder)], steps=4000, batch_size=64)
         yield "hidden layer, letter", partial(hidden_layer.run, [*letter(folder)], 26)
+        for between in ("values", "bits"):
+            run = partial(stacked.run, [*letter(folder)], 26, between)
+            yield f"stacked on {between}, letter", run
 
 
 def main():

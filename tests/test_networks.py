@@ -226,7 +226,7 @@ def test_two_stacked_layers_learn_together(between):
 
 
 @pytest.mark.parametrize(
-    ("name", "cost"), [("conv_head", 1), ("hidden_layer", 2.5)]
+    ("name", "cost"), [("conv_head", 1), ("hidden_layer", 2.5), ("stacked", 2.5)]
 )
 def test_the_examples_harden_at_little_cost(name, cost, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
@@ -249,3 +249,19 @@ def test_nothing_after_the_last_layer_touches_its_loss(compiled):
     assert tree(x).exp().sum(1).tolist() == pytest.approx([1] * 4)
     with pytest.raises(ValueError, match="needs a loss"):
         WithLoss(nn.Sequential(tree, nn.ReLU(inplace=True)))(x, y)
+
+
+@pytest.mark.parametrize("between", ["bits", "values"])
+def test_the_beliefs_inside_a_stack_are_all_but_certain_and_stay_so_when_loaded(between):
+    def stack():
+        link = [Thresholds(6, 1)] if between == "values" else []
+        return nn.Sequential(projected(5, 6, between), *link, TreeAttention(6, 2, depth=2))
+
+    module, loaded, x = stack(), stack().eval(), torch.randn(30, 5)
+    anneal(module, 0.6)
+    assert_close(module[:-1](x).exp().amax(-1), torch.full((30, 6), 0.98))
+    assert module(x).exp().amax(-1).std() > 0
+    torch.compile(module, fullgraph=True, backend="eager")(x)[..., 1].sum().backward()
+    assert module[0][0].weight.grad.abs().min() > 0
+    loaded.load_state_dict(module.state_dict())
+    assert_close(loaded(x), module.eval()(x))

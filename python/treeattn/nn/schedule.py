@@ -9,20 +9,25 @@ from torch import Tensor, nn
 
 from treeattn.nn.rounding import Scheduled
 from treeattn.nn.thresholds import Thresholds
+from treeattn.nn.tree_attention import TreeAttention
 
 
 def anneal(module: nn.Module, progress: float) -> None:
     """Moves every TreeAttention and Thresholds in `module` along its schedule, from 0 to 1.
 
     From then on, Thresholds that follow a Linear in a Sequential keep the ranges of that Linear's
-    inputs in training, which `harden` needs.
+    inputs in training, which `harden` needs. Where a tree layer feeds further layers, the
+    Sequential's inner beliefs become all but certain: see `decisive`.
     """
     if not 0 <= progress <= 1:
         raise ValueError(f"progress must be from 0 to 1, but is {progress}")
     for part in module.modules():
         if isinstance(part, Scheduled):
             part.set_progress(progress)
-        for first, second in pairwise(chain(part)):
+        parts = chain(part)
+        if len(parts) > 1:
+            _make_decisive(parts)
+        for first, second in pairwise(parts):
             if isinstance(second, Thresholds) and is_linear(first):
                 second.linear_inputs.watch(first)
 
@@ -41,6 +46,14 @@ def calibrate(module: nn.Module, x: Any) -> None:
             hooks.enter_context(part.register_forward_pre_hook(before))
         if parts:
             module(x)
+
+
+def _make_decisive(parts: list[nn.Module]) -> None:
+    learning = [part for part in parts if next(part.parameters(), None) is not None][:-1]
+    if any(isinstance(part, TreeAttention) for part in learning):
+        for part in learning:
+            if isinstance(part, Thresholds | TreeAttention):
+                part.decisive = isinstance(part, Thresholds) or part.leaf_kind == "bits"
 
 
 def chain(module: nn.Module) -> list[nn.Module]:

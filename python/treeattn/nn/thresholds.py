@@ -4,16 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from treeattn import logic
+from treeattn.nn.decisive import Deciding, decided
 from treeattn.nn.ranges import InputRanges
-from treeattn.nn.rounding import Scheduled
 
 SHARPENING = 16.0  # over a whole run
+DECISIVE_SHARPENING = 2.0  # where only the gradient is soft, a wide slope learns better
 FOLLOW_UNTIL = 0.5  # the progress at which the centre and spread stop following the batches
 FOLLOW_RATE = 0.1
 MIN_ROWS = 8  # that give usable statistics
 
 
-class Thresholds(Scheduled):
+class Thresholds(Deciding):
     """Real activations `[..., in_features]` to beliefs `[..., in_features * count, 2]`.
 
     Each feature is compared with `count` learnable thresholds. They start at the quantiles of a
@@ -91,10 +92,11 @@ class Thresholds(Scheduled):
         return self.centre + self.cuts.double() * self.spread
 
     def forward(self, x: Tensor) -> Tensor:
-        sharpness = (2 + self.count / 2) * SHARPENING**self.progress
+        growth = DECISIVE_SHARPENING if self.decisive else SHARPENING
+        sharpness = (2 + self.count / 2) * growth**self.progress
         centre, spread = self._statistics(self._checked(x))
         margins = (x.unsqueeze(-1) - centre) / spread - self.cuts
-        return logic.belief(sharpness * margins.flatten(-2))
+        return (decided if self.decisive else logic.belief)(sharpness * margins.flatten(-2))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, count={self.count}"

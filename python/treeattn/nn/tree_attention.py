@@ -12,7 +12,8 @@ import treeattn
 from treeattn import functional, logic
 from treeattn.functional import Input
 from treeattn.nn import losses
-from treeattn.nn.rounding import LeafGrid, Scheduled
+from treeattn.nn.decisive import Deciding, decided
+from treeattn.nn.rounding import LeafGrid
 
 LIMITS = {"depth": 20, "slots": 16, "leaf_bits": 8}
 BALANCE = 0.1
@@ -26,7 +27,7 @@ class LossRequest:
         self.loss: Tensor | None = None
 
 
-class TreeAttention(Scheduled):
+class TreeAttention(Deciding):
     """Complete binary trees whose every choice is a learnable proposition.
 
     The input is beliefs `[..., in_features, 2]`, bool `[..., in_features]` or `Codes`.
@@ -124,12 +125,14 @@ class TreeAttention(Scheduled):
             shape = (self.out_features, 2) if self.leaf_kind == "bits" else (self.out_features,)
             return self.leaves.new_zeros((*functional.leading_shape(x), *shape))
         read, leaves = self._reader(x), self._leaves()
-        if self.leaf_kind == "values":
+        if self.leaf_kind == "values" or self.decisive:
             if self.training and self.noisy:
                 mean, variance, _ = losses.moments(read, leaves)
                 out = mean + self.progress * (variance + 1e-8).sqrt() * torch.randn_like(mean)
             else:
                 out = read(leaves, mean=True, join=True)[0]
+            if self.decisive:
+                return decided(out)
             return torch.addcmul(self.origin[1], self.unit, out) + self.origin[0]
         classes = self.leaf_kind == "classes"
         leaves = leaves.log_softmax(-1) if classes else logic.belief(leaves).flatten(-2)
