@@ -6,7 +6,7 @@ from itertools import count, islice
 import numpy as np
 from hypothesis import strategies as st
 
-from forests import EXTREMES, random_forest
+from forests import EXTREMES, random_forest, rows_and_scores
 from treeattn.model import Linear, Model, Task, evaluate
 from treeattn.model.stages import Axis, Network, Pool, Shape, Stage
 
@@ -141,3 +141,11 @@ def assorted_networks():
         n for n in networks if len(np.unique(evaluate.scores(n, network_rows(n, 50)), axis=0)) > 5
     )
     return list(islice(varied, 8))
+
+
+def case(parts, count):
+    """Rows, and the scores that a forest or a network must give for them."""
+    if not isinstance(parts, Network):
+        return rows_and_scores(parts, count)
+    rows = network_rows(parts, count)
+    return rows, evaluate.scores(parts, rows)

@@ -8,6 +8,7 @@ import torch
 import treeattn
 from forests import random_forest, rows_and_scores
 from samples import KINDS, Sample, assert_within_contract, with_gradients
+from stages import assorted_networks, case
 from treeattn import functional
 from treeattn.model import Model
 
@@ -45,6 +46,12 @@ def test_small_models_reach_every_kernel_of_predict(gpu, outputs):
     forest = random_forest(trees=20, outputs=outputs, projections=3)
     rows, scores = map(torch.from_numpy, rows_and_scores(forest, 161))
     assert torch.equal(Model(forest).to_torch().scores(rows.to(gpu)).cpu(), scores.int())
+
+
+@pytest.mark.parametrize("network", assorted_networks())
+def test_small_models_reach_every_stage(gpu, network):
+    rows, scores = map(torch.from_numpy, case(network, 33))
+    assert torch.equal(Model(network).to_torch().scores(rows.to(gpu)).cpu(), scores.int())
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

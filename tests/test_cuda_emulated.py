@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emulator import KERNELS, Emulator, build
-from forests import assorted_forests, random_forest, rows_and_scores
+from forests import assorted_forests, random_forest
 from samples import KINDS, Sample, assert_within_contract, shapes, with_gradients
+from stages import assorted_networks, case
 from treeattn import functional, logic
 from treeattn.codes import Codes
 from treeattn.model import Model
@@ -198,11 +199,13 @@ def test_the_slope_behind_codes_is_that_of_the_cpu(gpu, columns):
     torch.testing.assert_close(with_gradients(native, t), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("forest", [*assorted_forests(), random_forest(trees=90, outputs=30)])
+@pytest.mark.parametrize(
+    "forest", [*assorted_forests(), random_forest(trees=90, outputs=30), *assorted_networks()]
+)
 @pytest.mark.parametrize("hardware", [{}, {"shared_bytes": 0, "chunk_bytes": 400}], ids=str)
 def test_predict_matches_the_plain_walk(gpu, forest, hardware):
     gpu = replace(gpu, program=gpu.program.with_name("predict"), **hardware)
-    rows, scores = map(torch.from_numpy, rows_and_scores(forest, 161))
+    rows, scores = map(torch.from_numpy, case(forest, 161))
     model = torch.frombuffer(bytearray(Model(forest).to_bytes()), dtype=torch.uint8)
     for count in (0, 1, 161):
-        assert torch.equal(gpu.predict(rows[:count], model, len(forest.bias)), scores[:count].int())
+        assert torch.equal(gpu.predict(rows[:count], model, len(forest.unit)), scores[:count].int())

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import treeattn
 from forests import assorted_forests, random_forest, rows_and_scores
+from stages import assorted_networks, case, random_network
 from treeattn.model import Column, Model, Schema, Task
 
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]
@@ -56,6 +57,7 @@ def test_exported_models_predict_like_the_plain_walk(unroll, compile_in, tmp_pat
         random_forest(7, trees=0),
         random_forest(8, task=Task.BITS, projections=2),
         random_forest(9, task=Task.VALUES),
+        *([] if unroll else [*assorted_networks(), random_network(1, task=Task.VALUES)]),
     ]
     for index, forest in enumerate(forests):
         Model(forest).export(tmp_path / f"m{index}.h", unroll=unroll)
@@ -63,7 +65,7 @@ def test_exported_models_predict_like_the_plain_walk(unroll, compile_in, tmp_pat
     compile_in("-O1", "-shared", "-fPIC", "all.cpp", "-o", "all.so")
     library = ctypes.CDLL(tmp_path / "all.so")
     for index, forest in enumerate(forests):
-        rows, scores = rows_and_scores(forest, 200, distinct=100)
+        rows, scores = case(forest, 200)
         predict, expected = library[f"m{index}_predict"], Model(forest).predict(rows)
         assert_array_equal(call(library[f"m{index}_scores"], rows, scores.astype("i4") * 0), scores)
         if forest.task is Task.CLASSES:

@@ -4,16 +4,18 @@ import os
 import platform
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from forests import assorted_forests, rows_and_scores
+from forests import assorted_forests
+from stages import assorted_networks, case
 from treeattn.model import Model
 
 ROOT = Path(__file__).parents[1]
-FORESTS = assorted_forests()
+FORESTS, NETWORKS = assorted_forests(), assorted_networks()
 
 
 def run(*command, **options):
@@ -39,12 +41,12 @@ def configure(tool, folder, flags, *settings):
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
-    for index, forest in enumerate(FORESTS):
-        rows, scores = rows_and_scores(forest, 1000)
-        Model(forest).export(folder / f"{index}.bin")
+    for index, parts in enumerate(FORESTS + NETWORKS):
+        rows, scores = case(parts, 1000 if index < len(FORESTS) else 100)
+        Model(parts).export(folder / f"{index}.bin")
         rows.tofile(folder / f"{index}.rows")
         scores.astype(np.int32).tofile(folder / f"{index}.scores")
-    return [folder / str(index) for index in range(len(FORESTS))]
+    return [folder / str(index) for index in range(len(FORESTS + NETWORKS))]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +61,7 @@ def test_the_engine_is_clean_under_sanitizers(sanitized, cases):
 
 def test_altered_files_are_refused_or_predict_safely(sanitized, cases):
     rounds = os.environ.get("TREEATTN_FUZZ_ROUNDS", "3000")
-    report = run(sanitized("fuzz"), rounds, *(f"{case}.bin" for case in cases))
+    report = run(sanitized("fuzz"), rounds, *(f"{each}.bin" for each in cases))
     print(report)
     loaded, _, _, truncated, checksum, malformed, _ = (
         int(line.split()[0]) for line in report.splitlines()
@@ -83,11 +85,12 @@ def test_the_engine_on_aarch64(tool, cases, tmp_path):
     assert run(emulator, build("replay"), *cases).split() == ["agrees"] * len(cases)
 
 
-@pytest.mark.parametrize("unroll", [False, True])
-@pytest.mark.parametrize("forest", FORESTS[:3])
-def test_the_firmware_on_a_cortex_m3(tool, forest, unroll, tmp_path):
+@pytest.mark.parametrize(
+    ("parts", "unroll"), [*product(FORESTS[:3], [False, True]), *product(NETWORKS[:2], [False])]
+)
+def test_the_firmware_on_a_cortex_m3(tool, parts, unroll, tmp_path):
     tool("qemu-system-arm"), tool("arm-none-eabi-g++")
-    model, (rows, scores) = Model(forest), rows_and_scores(forest, 100)
+    model, (rows, scores) = Model(parts), case(parts, 100)
     model.export(tmp_path / "model.h", unroll=unroll)
     rows.tofile(tmp_path / "rows.bin")
     makefile = ROOT / "examples/cortex_m3/Makefile"
