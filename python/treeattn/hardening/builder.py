@@ -99,6 +99,8 @@ class Builder:
 
     def pool(self, kind: Pool, divisor: int, window: Window) -> bool:
         """Unless it needs a stage before it."""
+        if divisor == 1 and window == tuple(Axis(length, 1) for length in self.output[:2]):
+            return True
         self.settle()
         counts = inside(window, self.shape)
         uneven = kind is Pool.SUM and (counts != divisor).any() and self.origin.any()
