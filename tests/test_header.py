@@ -155,3 +155,24 @@ def test_export_names_the_suffixes_it_knows(tmp_path):
         Model(random_forest()).export(tmp_path / "m.onnx")
     with pytest.raises(ValueError, match="only a header"):
         Model(random_forest()).export(tmp_path / "m.bin", unroll=True)
+
+
+def test_a_loader_for_forests_only_refuses_other_stages(compile_in, tmp_path):
+    (tmp_path / "load.cpp").write_text(
+        """#include <treeattn/model.h>
+        extern "C" bool run(const char* bytes, int size, const float* row, int32_t* scores) {
+          treeattn::Model model;
+          int32_t scratch[8];
+          if (model.open(bytes, size_t(size)) != treeattn::Status::ok) return false;
+          return model.score(row, scores, scratch), true;
+        }"""
+    )
+    flags = ("-DTREEATTN_FORESTS_ONLY", "-I", treeattn.get_include(), "-shared", "-fPIC")
+    compile_in(*flags, "load.cpp", "-o", "load.so")
+    run, forest = ctypes.CDLL(tmp_path / "load.so").run, random_forest(projections=3)
+    run.restype = ctypes.c_bool
+    (rows, expected), scores = case(forest, 1), np.zeros(len(forest.bias), np.int32)
+    for parts, opens in ((assorted_networks()[0], False), (forest, True)):
+        data = Model(parts).to_bytes()
+        assert run(data, len(data), rows.ctypes, scores.ctypes) is opens
+    assert_array_equal(scores, expected[0])

@@ -6,8 +6,8 @@
 
 namespace treeattn {
 
-inline constexpr size_t kLineStep = 16;  // a line's length is a multiple of the widest vector
-inline constexpr size_t kSumsAtOnce = 8;       // outputs whose sums stay in registers
+inline constexpr size_t kLineStep = 16;   // a line's length is a multiple of the widest vector
+inline constexpr size_t kSumsAtOnce = 8;  // outputs whose sums stay in registers
 
 struct StageCall {
   const Stage& stage;

@@ -14,7 +14,8 @@ std::vector<float> tiled_weights(const Linear& linear) {
   std::vector<float> weights(round_up(outputs, kSumsAtOnce) * terms);
   for (size_t p = 0; p < outputs; ++p) {
     for (size_t term = 0; term < terms; ++term) {
-      weights[(p / kSumsAtOnce * terms + term) * kSumsAtOnce + p % kSumsAtOnce] = linear.weights[p * terms + term];
+      weights[(p / kSumsAtOnce * terms + term) * kSumsAtOnce + p % kSumsAtOnce] =
+          linear.weights[p * terms + term];
     }
   }
   return weights;

@@ -12,9 +12,7 @@ inline constexpr uint32_t kMaxCount = 1 << 28;  // of trees, slots, conditions o
 inline constexpr uint32_t kMaxColumns = 1 << 20;
 inline constexpr uint32_t kMaxWidth = 1 << 16;  // of outputs, projections or projected columns
 inline constexpr uint32_t kMaxChain = 64;
-inline constexpr int32_t kMaxMantissa =
-    1 << 24;  // and of what a stage passes on, so a float32 holds it
-
+inline constexpr int32_t kMaxMantissa = 1 << 24;  // a float32 holds whole numbers up to here
 inline constexpr int32_t kFullGain = 256;
 
 enum class Activation : uint32_t { none, relu, absolute };

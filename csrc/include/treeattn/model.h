@@ -54,8 +54,7 @@ struct Model {
   Map input;
   PackedStage only;          // if the model is one forest on the whole row
   uint32_t first_stage = 0;  // or else where its stages start
-  uint32_t n_sums =
-      0;  // at the start of the scratch; passed values take the ends of the rest in turn
+  uint32_t n_sums = 0;       // these start the scratch; passed values take the rest's ends in turn
 
   // Reads and checks an untrusted buffer. On failure the Model is left empty.
   Status open(const void* bytes, size_t size) {
@@ -74,7 +73,7 @@ struct Model {
 
   // Writes the row's n_outputs scores.
   void score(const float* row, int32_t* scores, int32_t* scratch) const {
-    if (first_stage == 0) {
+    if (is_forest()) {
       return only.forest.score(data, Floats32{reinterpret_cast<const char*>(row)}, scores, scratch);
     }
     for (uint32_t v = 0; v < n_outputs; ++v) scores[v] = 0;
@@ -92,7 +91,7 @@ struct Model {
 
   template <class Visit>
   constexpr void for_each_stage(Visit visit) const {
-    if (first_stage == 0) return visit(only);
+    if (is_forest()) return visit(only);
     BitReader in(data, nbytes);
     in.position = first_stage;
     read_stages(in, visit);
@@ -126,6 +125,8 @@ struct Model {
   }
 
  private:
+  constexpr bool is_forest() const { return kMaxStages == 0 || first_stage == 0; }
+
   template <class Visit>
   constexpr void read_stages(BitReader& in, Visit visit) const {
     PackedStage stage;
@@ -149,7 +150,7 @@ struct Model {
     n_outputs = in.number(kMaxWidth);
     // Version 1 lacks this one field, and is always one forest.
     n_stages = bytes[3] == 1 ? 0 : in.number(kMaxStages);
-    n_stages == 0 ? parse_forest(in) : parse_stages(in);
+    kMaxStages == 0 || n_stages == 0 ? parse_forest(in) : parse_stages(in);
     n_projections = n_scratch;
     nbytes = (in.position + 7) / 8 + 4;
     return in.truncated ? Status::truncated : in.malformed ? Status::malformed : Status::ok;

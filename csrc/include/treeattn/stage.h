@@ -6,7 +6,12 @@
 
 namespace treeattn {
 
+// Firmware that loads only models of one forest can define this, and save the other stages' code.
+#ifdef TREEATTN_FORESTS_ONLY
+inline constexpr uint32_t kMaxStages = 0;
+#else
 inline constexpr uint32_t kMaxStages = 256;
+#endif
 inline constexpr uint32_t kMaxMap = 1 << 24;  // values of a stage, or places in all of its windows
 inline constexpr uint32_t kPadding = 0xffffffff, kNanBits = 0x7fc00000;
 
@@ -114,14 +119,14 @@ struct PackedStage {
   }
 
   bool is_sound(const uint8_t* data) const {
-    if (operation == Operation::linear) return forest.projection.is_sound(data, source.channels);
-    return operation != Operation::trees || forest.is_sound(data);
+    if (kMaxStages == 0 || operation == Operation::trees) return forest.is_sound(data);
+    return operation != Operation::linear || forest.projection.is_sound(data, source.channels);
   }
 
   // No value is larger in size, where none that it reads is larger than `passed`.
   uint64_t bound(const uint8_t* data, uint64_t passed) const {
+    if (kMaxStages == 0 || operation == Operation::trees) return forest.bound(data);
     if (operation == Operation::linear) return forest.projection.bound(data);
-    if (operation == Operation::trees) return forest.bound(data);
     const uint64_t sum = passed * window.taps();
     return operation == Operation::sum || (operation == Operation::mean && sum > INT32_MAX)
                ? sum
