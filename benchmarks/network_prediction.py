@@ -5,6 +5,7 @@ Random weights cost what trained ones do. onnxruntime cannot run tree layers.
 
 import argparse
 import io
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -21,7 +22,7 @@ ROWS = 2048
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     return nn.Sequential(*(part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU())))[:-1]
 
 

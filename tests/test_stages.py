@@ -92,6 +92,8 @@ def test_any_batch_instruction_set_and_device_gives_the_same_scores(network, eac
     for _ in each_isa():
         model = Model(network)
         assert_array_equal(model.scores(np.asfortranarray(rows, np.float64), threads=2), expected)
+        for count in (1, 3, 49):
+            assert_array_equal(model.scores(rows[:count]), expected[:count])
     assert_array_equal(model.class_indices(rows), expected.argmax(1))
     assert_array_equal(
         model.to_torch().to(device).scores(torch.tensor(rows, device=device)).cpu(), expected

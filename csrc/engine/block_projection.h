@@ -21,15 +21,6 @@ TREEATTN_INLINE Words quantize(Floats x, const ProjectedColumn& input) {
   return Words(x != x ? input.fill : level);
 }
 
-TREEATTN_INLINE void load_quarter(const float* const* rows, size_t column,
-                                  Words (&columns)[kQuad]) {
-  TREEATTN_UNROLL
-  for (size_t i = 0; i < kQuad; ++i) {
-    columns[i] = load_lanes([&](size_t lane) { return rows[4 * lane + i] + column; });
-  }
-  transpose_lanes(columns);
-}
-
 // Writes levels[pair][h], whose halves each hold a row's two levels.
 void quantize_group(const ProjectionProgram& p, const float* const* rows, Words (*levels)[2],
                     Lookahead& ahead) {
@@ -37,8 +28,8 @@ void quantize_group(const ProjectionProgram& p, const float* const* rows, Words 
     for (size_t h = 0; h < 2; ++h) {
       ahead.fetch(2 * kWidth * sizeof(float));
       Words low[kQuad], high[kQuad];
-      load_quarter(rows + h * kWords, quad->first_column, low);
-      load_quarter(rows + (h + 2) * kWords, quad->first_column, high);
+      load_columns(rows + h * kWords, quad->first_column, low);
+      load_columns(rows + (h + 2) * kWords, quad->first_column, high);
       TREEATTN_UNROLL
       for (size_t pair = 0; pair < 2; ++pair) {
         if (pair == quad->n_pairs) break;

@@ -34,9 +34,10 @@ struct Engine::State {
   template <typename Out, typename Convert>
   void write_scores(const Rows& rows, Out* out, int threads, Convert convert) const {
     if (alone) return alone->write_scores(rows, out, threads, convert);
-    stages.run(rows, threads, [&, outputs = model.n_outputs](size_t r, const int32_t* scores) {
-      for (size_t v = 0; v < outputs; ++v) out[r * outputs + v] = convert(scores[v], v);
-    });
+    stages.run(rows, threads,
+               [&, outputs = size_t{model.n_outputs}](size_t r, const int32_t* scores) {
+                 for (size_t v = 0; v < outputs; ++v) out[r * outputs + v] = convert(scores[v], v);
+               });
   }
 };
 

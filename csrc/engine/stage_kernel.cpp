@@ -9,10 +9,53 @@ namespace {
 // A product is at most 2^14 in size, so a float holds the sum of this many exactly.
 constexpr size_t kExactTerms = 1024;
 
+// `Lanes` is Ints for a vector of rows, and int32_t for a single row.
+template <class Lanes>
 TREEATTN_INLINE void put(const StageCall& call, uint32_t position, uint32_t channel, size_t row,
-                         Ints values) {
+                         Lanes values) {
   int32_t* to = call.to + call.stage.target.index(position, channel) * call.length + row;
-  store(to, call.stage.adds ? values + load<Ints>(to) : values);
+  store(to, call.stage.adds ? values + load<Lanes>(to) : values);
+}
+
+template <class Lanes>
+TREEATTN_INLINE void put_sum(const StageCall& call, uint32_t position, size_t output, size_t row,
+                             Lanes total) {
+  const Linear& p = call.stage.linear;
+  const Lanes sum = (total + p.bias[output]) >> p.shift[output];
+  const Lanes below = p.activation == Activation::none   ? sum
+                      : p.activation == Activation::relu ? Lanes{}
+                                                         : -sum;
+  put(call, position, output, row, sum < 0 ? below : sum);
+}
+
+// The vector form of `quantize`, for the values of a Linear's input i as its source holds them.
+TREEATTN_INLINE Floats levels_of(const StageCall& call, size_t i, Ints stored) {
+  const Linear& p = call.stage.linear;
+  const int32_t exponent = p.exponent[i], offset = p.offset[i], fill = p.fill[i], gain = p.gain[i];
+  const auto clamped = [&](Ints steps) TREEATTN_LAMBDA {
+    steps = clamp(steps - offset, Ints{} - 32767, Ints{} + 32767) * gain >> 8;
+    return clamp(steps, Ints{} - 127, Ints{} + 127);
+  };
+  const Floats x =
+      call.stage.reads_input ? Floats(stored) : __builtin_convertvector(stored, Floats);
+  Ints levels;
+  if (!call.stage.reads_input && exponent <= 0) {
+    levels = clamped(stored >> (exponent < -31 ? 31 : -exponent));
+  } else if (exponent >= -100 && exponent <= 100) {  // so that no step overflows or underflows
+    const auto two_to = [](int32_t e)
+                            TREEATTN_LAMBDA { return Floats(Ints{} + ((127 + e) << 23)); };
+    const Floats scaled = x * two_to(exponent), reach = two_to(26);
+    Ints steps =
+        __builtin_convertvector(scaled > -reach ? scaled < reach ? scaled : reach : -reach, Ints);
+    steps += __builtin_convertvector(steps, Floats) * two_to(-exponent) > x;
+    levels = x != x ? fill : clamped(steps);
+  } else {
+    int32_t lanes[kWords];
+    store(lanes, x);
+    for (int32_t& lane : lanes) lane = quantize(lane, exponent, offset, fill, gain);
+    levels = load<Ints>(lanes);
+  }
+  return __builtin_convertvector(levels, Floats);
 }
 
 // For one vector of rows: [places + 1, inputs], where the last place is the padding.
@@ -20,67 +63,111 @@ TREEATTN_INLINE void write_levels(const StageCall& call, size_t row) {
   const Linear& p = call.stage.linear;
   const Map map = call.stage.source;
   const size_t inputs = p.columns.size();
+  const int32_t* from = static_cast<const int32_t*>(call.from) + row;
   for (size_t i = 0; i < inputs; ++i) {
-    const int32_t exponent = p.exponent[i], offset = p.offset[i], fill = p.fill[i],
-                  gain = p.gain[i];
     for (uint32_t place = 0; place < map.places(); ++place) {
-      const size_t line = map.index(place, p.columns[i]);
-      Ints x = load<Ints>(static_cast<const int32_t*>(call.from) + line * call.length + row);
-      if (!call.stage.reads_input && exponent <= 0) {
-        x = (x >> (exponent < -31 ? 31 : -exponent)) - offset;
-        x = clamp(clamp(x, Ints{} - 32767, Ints{} + 32767) * gain >> 8, Ints{} - 127, Ints{} + 127);
-      } else {
-        int32_t lanes[kWords];
-        store(lanes, call.stage.reads_input ? x : Ints(__builtin_convertvector(x, Floats)));
-        for (int32_t& lane : lanes) lane = quantize(lane, exponent, offset, fill, gain);
-        x = load<Ints>(lanes);
-      }
-      store(call.levels + (place * inputs + i) * kWords, __builtin_convertvector(x, Floats));
+      const Ints stored = load<Ints>(from + map.index(place, p.columns[i]) * call.length);
+      store(call.levels + (place * inputs + i) * kWords, levels_of(call, i, stored));
     }
-    store(call.levels + (map.places() * inputs + i) * kWords, Floats{} + float(fill));
+    store(call.levels + (map.places() * inputs + i) * kWords, Floats{} + float(p.fill[i]));
   }
 }
 
-TREEATTN_INLINE void weigh(const StageCall& call, uint32_t position, size_t first, size_t row) {
+// The same for a single row, with its places in the lanes.
+TREEATTN_INLINE void write_row_levels(const StageCall& call) {
+  const Linear& p = call.stage.linear;
+  const Map map = call.stage.source;
+  const size_t inputs = p.columns.size();
+  for (size_t i = 0; i < inputs; ++i) {
+    const int32_t* from = static_cast<const int32_t*>(call.from) + map.index(0, p.columns[i]);
+    for (size_t first = 0, step = map.index(1, 0); first < map.places(); first += kWords) {
+      const size_t count = map.places() - first < kWords ? map.places() - first : kWords;
+      Ints stored = Ints{} + load<int32_t>(from + first * step);
+      for (size_t k = 1; k < count; ++k) stored[k] = load<int32_t>(from + (first + k) * step);
+      const Floats levels = levels_of(call, i, stored);
+      for (size_t k = 0; k < count; ++k) call.levels[(first + k) * inputs + i] = levels[k];
+    }
+    call.levels[map.places() * inputs + i] = p.fill[i];
+  }
+}
+
+TREEATTN_INLINE const float* weights_from(const StageCall& call, size_t output, size_t terms) {
+  return call.weights + output / kWeightTile * terms * kWeightTile + output % kWeightTile;
+}
+
+TREEATTN_INLINE void weigh(const StageCall& call, uint32_t position, size_t row) {
   const Linear& p = call.stage.linear;
   const size_t inputs = p.columns.size(), taps = call.window.taps();
-  const float* weights = call.weights + first * taps * inputs;
-  Ints totals[kSumsAtOnce] = {};
-  Floats sums[kSumsAtOnce] = {};
-  const auto flush = [&]() TREEATTN_LAMBDA {
-    TREEATTN_UNROLL
-    for (size_t j = 0; j < kSumsAtOnce; ++j)
-      totals[j] += __builtin_convertvector(sums[j], Ints), sums[j] = Floats{};
-  };
-  for (size_t tap = 0, terms = 0; tap < taps; ++tap) {
-    const float* levels = call.levels + call.places[tap] * inputs * kWords;
-    for (size_t i = 0; i < inputs; ++i, weights += kSumsAtOnce) {
-      const Floats level = load<Floats>(levels + i * kWords);
+  for (size_t first = 0; first < p.bias.size(); first += kSumsAtOnce) {
+    const float* weights = weights_from(call, first, taps * inputs);
+    Ints totals[kSumsAtOnce] = {};
+    Floats sums[kSumsAtOnce] = {};
+    const auto flush = [&]() TREEATTN_LAMBDA {
       TREEATTN_UNROLL
-      for (size_t j = 0; j < kSumsAtOnce; ++j) sums[j] += level * weights[j];
-      if (++terms % kExactTerms == 0) flush();
+      for (size_t j = 0; j < kSumsAtOnce; ++j) {
+        totals[j] += __builtin_convertvector(sums[j], Ints), sums[j] = Floats{};
+      }
+    };
+    for (size_t tap = 0, terms = 0; tap < taps; ++tap) {
+      const float* levels = call.levels + call.places[tap] * inputs * kWords;
+      for (size_t i = 0; i < inputs; ++i, weights += kWeightTile) {
+        const Floats level = load<Floats>(levels + i * kWords);
+        TREEATTN_UNROLL
+        for (size_t j = 0; j < kSumsAtOnce; ++j) sums[j] += level * weights[j];
+        if (++terms % kExactTerms == 0) flush();
+      }
     }
-  }
-  flush();
-  for (size_t j = 0; j < kSumsAtOnce && first + j < p.bias.size(); ++j) {
-    const Ints sum = (totals[j] + p.bias[first + j]) >> p.shift[first + j];
-    const Ints below = p.activation == Activation::none   ? sum
-                       : p.activation == Activation::relu ? Ints{}
-                                                          : -sum;
-    put(call, position, first + j, row, sum < 0 ? below : sum);
+    flush();
+    for (size_t j = 0; j < kSumsAtOnce && first + j < p.bias.size(); ++j) {
+      put_sum(call, position, first + j, row, totals[j]);
+    }
   }
 }
 
+// The same for a single row, with its outputs in the lanes.
+TREEATTN_INLINE void weigh_row(const StageCall& call, uint32_t position) {
+  constexpr size_t kChains = 4;  // of additions, which hide each other's latency
+  const Linear& p = call.stage.linear;
+  const size_t inputs = p.columns.size(), terms = call.window.taps() * inputs;
+  float* window = call.levels + (call.stage.source.places() + size_t{1}) * inputs;
+  for (size_t tap = 0; tap < call.window.taps(); ++tap) {
+    const float* levels = call.levels + call.places[tap] * inputs;
+    for (size_t i = 0; i < inputs; ++i) window[tap * inputs + i] = levels[i];
+  }
+  for (size_t first = 0; first < p.bias.size(); first += kWords) {
+    const float* weights = weights_from(call, first, terms);
+    const auto product = [&](size_t t) TREEATTN_LAMBDA {
+      return window[t] * load<Floats>(weights + t * kWeightTile);
+    };
+    Ints totals{};
+    for (size_t t = 0; t < terms;) {
+      const size_t end = terms - t < kExactTerms ? terms : t + kExactTerms;
+      Floats sums[kChains] = {};
+      for (; t + kChains <= end; t += kChains) {
+        TREEATTN_UNROLL
+        for (size_t k = 0; k < kChains; ++k) sums[k] += product(t + k);
+      }
+      for (; t < end; ++t) sums[0] += product(t);
+      totals += __builtin_convertvector(sums[0] + sums[1] + (sums[2] + sums[3]), Ints);
+    }
+    for (size_t j = 0; j < kWords && first + j < p.bias.size(); ++j) {
+      put_sum<int32_t>(call, position, first + j, 0, totals[j]);
+    }
+  }
+}
+
+template <class Lanes>
 TREEATTN_INLINE void pool(const StageCall& call, uint32_t position, size_t row) {
   const Map map = call.stage.source;
   const Operation operation = call.stage.operation;
   for (uint32_t c = 0; c < map.channels; ++c) {
-    Ints result{};
+    Lanes result{};
     int32_t count = 0;
     for (uint32_t tap = 0; tap < call.window.taps(); ++tap) {
       if (call.places[tap] == map.places()) continue;
       const size_t line = map.index(call.places[tap], c);
-      const Ints x = load<Ints>(static_cast<const int32_t*>(call.from) + line * call.length + row);
+      const Lanes x =
+          load<Lanes>(static_cast<const int32_t*>(call.from) + line * call.length + row);
       result = operation != Operation::max || count == 0 ? result + x : x > result ? x : result;
       ++count;
     }
@@ -95,9 +182,9 @@ TREEATTN_INLINE void pool(const StageCall& call, uint32_t position, size_t row) 
 __attribute__((flatten)) void TREEATTN_ISA::run_stage(const StageCall& call) {
   const Map map = call.stage.source;
   const Window window = call.window;
-  const bool linear = call.stage.operation == Operation::linear;
+  const bool linear = call.stage.operation == Operation::linear, single = call.length == 1;
   for (size_t row = 0; row < call.length; row += kWords) {
-    if (linear) write_levels(call, row);
+    if (linear) single ? write_row_levels(call) : write_levels(call, row);
     for (uint32_t position = 0; position < window.positions(); ++position) {
       const uint32_t down = position / window.across.count, across = position % window.across.count;
       for (uint32_t j = 0, *place = call.places; j < window.down.size; ++j) {
@@ -107,9 +194,28 @@ __attribute__((flatten)) void TREEATTN_ISA::run_stage(const StageCall& call) {
           *place++ = y == kPadding || x == kPadding ? map.places() : y * map.width + x;
         }
       }
-      if (!linear) pool(call, position, row);
-      for (size_t first = 0; first < call.stage.linear.bias.size(); first += kSumsAtOnce)
-        weigh(call, position, first, row);
+      if (linear) {
+        single ? weigh_row(call, position) : weigh(call, position, row);
+      } else {
+        single ? pool<int32_t>(call, position, 0) : pool<Ints>(call, position, row);
+      }
+    }
+  }
+}
+
+__attribute__((flatten)) void TREEATTN_ISA::to_lines(const float* rows, ptrdiff_t row_step,
+                                                     size_t count, size_t columns, float* lines,
+                                                     size_t length) {
+  for (size_t first = 0; first < length; first += kWords) {
+    const float* starts[kWords];
+    for (size_t r = 0; r < kWords; ++r) {
+      starts[r] = rows + ptrdiff_t(first + r < count ? first + r : count - 1) * row_step;
+    }
+    for (size_t next = 0; next < columns; next += 4) {
+      const size_t column = next + 4 < columns ? next : columns - 4;
+      Words four[4];
+      load_columns(starts, column, four);
+      for (size_t i = 0; i < 4; ++i) store(lines + (column + i) * length + first, four[i]);
     }
   }
 }

@@ -6,26 +6,34 @@ namespace treeattn {
 namespace {
 
 constexpr size_t kChunkValues = 1 << 17;  // of a map, or of gathered windows: within the cache
+constexpr size_t kFewRows = 3;            // are faster one by one than in a vector's lanes
+constexpr size_t kPlainRows = 48;         // in a chunk, unless trees need more for their blocks
 
 size_t round_up(size_t count, size_t step) { return (count + step - 1) / step * step; }
 
 std::vector<float> tiled_weights(const Linear& linear) {
   const size_t outputs = linear.bias.size(), terms = outputs ? linear.weights.size() / outputs : 0;
-  std::vector<float> weights(round_up(outputs, kSumsAtOnce) * terms);
+  std::vector<float> weights(round_up(outputs, kWeightTile) * terms);
   for (size_t p = 0; p < outputs; ++p) {
     for (size_t term = 0; term < terms; ++term) {
-      weights[(p / kSumsAtOnce * terms + term) * kSumsAtOnce + p % kSumsAtOnce] =
+      weights[(p / kWeightTile * terms + term) * kWeightTile + p % kWeightTile] =
           linear.weights[p * terms + term];
     }
   }
   return weights;
 }
 
+// The first value that starts a cache line, so that no vector lies in two.
+template <typename T>
+T* start(std::vector<T>& values) {
+  return values.data() + -reinterpret_cast<uintptr_t>(values.data()) / sizeof(T) % kLineStep;
+}
+
 // Room for so many values, whatever was there before.
 template <typename T>
 T* room(std::vector<T>& values, size_t count) {
-  if (values.size() < count) values.resize(count);
-  return values.data();
+  if (values.size() < count + kLineStep) values.resize(count + kLineStep);
+  return start(values);
 }
 
 }  // namespace
@@ -37,7 +45,7 @@ class StagedEngine::Chunk {
 
   // Returns the scores, as lines of `length()`.
   const int32_t* run(const Rows& rows, size_t first, size_t count) {
-    length_ = round_up(count, kLineStep), count_ = count;
+    length_ = count == 1 ? 1 : round_up(count, kLineStep), count_ = count;
     std::visit([&](auto data) { read(data + ptrdiff_t(first) * rows.row_step, rows); }, rows.data);
     scores_.assign(engine_.network_.unit.size() * length_, 0);
     for (const Step& step : engine_.steps_) {
@@ -46,9 +54,9 @@ class StagedEngine::Chunk {
       if (!step.forest) {
         run_kernel(step, to);
       } else if (stage.reads_input) {
-        run_forest(step, input_.data(), to);
+        run_forest(step, start(input_), to);
       } else {
-        run_forest(step, passed_.data(), to);
+        run_forest(step, start(passed_), to);
       }
       if (!stage.adds) passed_.swap(next_);
     }
@@ -62,6 +70,12 @@ class StagedEngine::Chunk {
   void read(const T* data, const Rows& rows) {
     const ptrdiff_t columns = engine_.network_.input.size(), count = count_, length = length_;
     float* lines = room(input_, columns * length);
+    if constexpr (std::is_same_v<T, float>) {
+      if (rows.column_step == 1 && columns >= 4 && count > 1) {
+        return TREEATTN_ON(engine_.isa_,
+                           to_lines(data, rows.row_step, count, columns, lines, length));
+      }
+    }
     for (ptrdiff_t first = 0; first < count; first += kLineStep) {
       const ptrdiff_t end = std::min<ptrdiff_t>(first + kLineStep, count);
       for (ptrdiff_t c = 0; c < columns; ++c) {
@@ -73,9 +87,9 @@ class StagedEngine::Chunk {
 
   void run_kernel(const Step& step, int32_t* to) {
     const Stage& stage = step.stage;
-    const size_t levels =
-        (stage.source.places() + size_t{1}) * stage.linear.columns.size() * kLineStep;
-    const void* from = stage.reads_input ? static_cast<void*>(input_.data()) : passed_.data();
+    const size_t places = (stage.source.places() + size_t{1}) * std::min(length_, kLineStep);
+    const size_t levels = (places + step.window.taps()) * stage.linear.columns.size();
+    const void* from = stage.reads_input ? static_cast<void*>(start(input_)) : start(passed_);
     const StageCall call{
         stage, step.window, step.weights.data(),   length_,
         from,  to,          room(levels_, levels), room(places_, step.window.taps())};
@@ -131,13 +145,16 @@ StagedEngine::StagedEngine(const Network& network)
       step.forest = std::make_unique<ForestEngine>(stage.forest);
     const double each = step.forest ? step.forest->walker.cycles() / 8 : step.weights.size() / 16.0;
     cycles_ += stage.source.size() + stage.target.places() * each;
+    has_trees_ |= step.forest != nullptr;
     widest_ = std::max<size_t>(widest_, stage.target.size());
   }
 }
 
 void StagedEngine::run(const Rows& rows, int threads,
                        const std::function<void(size_t, const int32_t*)>& visit) const {
-  const size_t chunk_rows = std::min(round_up(kChunkValues / widest_ + 1, kLineStep), kBlockRows);
+  const size_t most = std::min(round_up(kChunkValues / widest_ + 1, kLineStep),
+                               has_trees_ ? kBlockRows : kPlainRows);
+  const size_t chunk_rows = rows.count <= kFewRows ? 1 : most;
   share_rows(rows.count, chunk_rows, rows.count * cycles_, threads, [&] {
     return [&, chunk = Chunk(*this), row = std::vector<int32_t>(network_.unit.size())](
                size_t first, size_t count) mutable {

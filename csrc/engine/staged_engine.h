@@ -24,7 +24,7 @@ class StagedEngine {
   struct Step {
     const Stage& stage;
     Window window;
-    std::vector<float> weights;  // [tiles of outputs, terms, kSumsAtOnce]
+    std::vector<float> weights;  // [tiles of outputs, terms, kWeightTile]
     std::unique_ptr<ForestEngine> forest;
   };
   class Chunk;
@@ -32,7 +32,8 @@ class StagedEngine {
   const Network& network_;
   Isa isa_ = active_isa();
   std::vector<Step> steps_;
-  size_t widest_;      // map
+  size_t widest_;  // map
+  bool has_trees_ = false;
   double cycles_ = 0;  // for a row
 };
 

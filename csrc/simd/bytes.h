@@ -134,5 +134,14 @@ TREEATTN_INLINE Halves multiply_pairs(Halves a, Halves b) {
 
 #endif
 
+// Four columns of kWords rows, with the rows in the lanes.
+TREEATTN_INLINE void load_columns(const float* const* rows, size_t first, Words (&columns)[4]) {
+  TREEATTN_UNROLL
+  for (size_t i = 0; i < 4; ++i) {
+    columns[i] = load_lanes([&](size_t lane) { return rows[4 * lane + i] + first; });
+  }
+  transpose_lanes(columns);
+}
+
 }  // namespace
 }  // namespace treeattn
