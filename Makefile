@@ -36,6 +36,7 @@ bench: .venv/installed
 	.venv/bin/pip install --quiet --no-build-isolation '.[bench]'
 	.venv/bin/python benchmarks/accuracy.py "$(DATA)" --out "$(RESULTS)"
 	.venv/bin/python benchmarks/prediction.py "$(DATA)" --out "$(RESULTS)/prediction.json"
+	.venv/bin/python benchmarks/network_prediction.py --out "$(RESULTS)/network_prediction.json"
 	.venv/bin/python benchmarks/embedded.py "$(DATA)" --out "$(RESULTS)/embedded.json"
 	.venv/bin/python benchmarks/layer.py --out "$(RESULTS)/layer.json"
 	.venv/bin/python benchmarks/networks.py --data "$(DATA)" --out "$(RESULTS)/networks.json"

@@ -29,8 +29,8 @@ OPENED = """using namespace treeattn_ours;
 const uint8_t* volatile untrusted = bytes;
 treeattn::Model loaded;
 if (loaded.open(untrusted, sizeof bytes) != treeattn::Status::ok) return -1;
-int32_t scores[model.n_outputs], projected[model.n_projections + 1];
-loaded.score(row, scores, projected);
+int32_t scores[model.n_outputs], scratch[model.n_scratch + 1];
+loaded.score(row, scores, scratch);
 return static_cast<int>(loaded.best_class(scores));"""
 INT8_MLP = """#include <stdint.h>
 template <int kIn, int kOut> struct Layer {{
@@ -66,9 +66,12 @@ def measure(source: str, rows: np.ndarray, optimize: str = "-O2") -> dict:
         return firmware.measure(Path(folder), "subject", rows, optimize)
 
 
-def ours(case: Case, body: str, unroll: bool = False, optimize: str = "-O2") -> dict:
+def ours(
+    case: Case, body: str, unroll: bool = False, optimize: str = "-O2", forests_only: bool = False
+) -> dict:
     model = case.model
-    header = to_header("ours", model.to_bytes(), model.forest, model.schema, unroll)
+    header = to_header("ours", model.to_bytes(), model.network, model.schema, unroll)
+    header = "#define TREEATTN_FORESTS_ONLY\n" * forests_only + header
     return measure(header + SUBJECT.format(value="float", body=body), case.rows, optimize)
 
 
@@ -149,6 +152,7 @@ def main() -> None:
             "in_place": ours(case, call),
             "unrolled": ours(case, call, unroll=True),
             "opened": ours(case, OPENED, optimize="-Os"),
+            "opened_forests_only": ours(case, OPENED, optimize="-Os", forests_only=True),
             "emlearn": against_emlearn(case),
             "int8_mlp": against_mlp(case),
         }
