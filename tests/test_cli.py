@@ -305,3 +305,15 @@ def test_the_order_of_dates_holds_for_the_whole_file(on, small_batches):
     assert "could swap" in on("predict", "day\n" + unclear).error
     late = on("predict", f"day\n{unclear}03/13/2021\n", "--date-order dmy -o out.csv")
     assert "row 901" in late.error
+
+
+def test_a_model_without_names_never_reads_the_target_as_an_input(on):
+    model = Model(random_forest(columns=2))
+    model.save("m.tam")
+    rows = np.arange(-10.0, 10).reshape(10, 2)
+    lines = (f"{label},{a},{b}\n" for label, (a, b) in zip(model.predict(rows), rows, strict=True))
+    table = "label,a,b\n" + "".join(lines)
+    assert "1.000" in on("eval", table, "--target label").out.splitlines()[1]
+    kept = on("predict", table, "--keep label").out.splitlines()[1:]
+    assert [len(set(line.split(","))) for line in kept] == [1] * 10
+    assert "--keep or --target" in on("predict", table).err

@@ -3,10 +3,12 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
 
 import treeattn
 from treeattn import Model, Thresholds, TreeAttention, harden, harden_network, round_weights
@@ -270,9 +272,81 @@ class Doubled(nn.Linear):
         (SIGNAL, [nn.Conv1d(3, 2, 1), nn.Linear(20, 2)], "Linear, layer 1.*Flatten"),
         (SIGNAL, [nn.Conv1d(3, 2, 3, padding=1, padding_mode="reflect")], "'reflect'"),
         (IMAGE, [nn.Conv2d(2, 2, 1), nn.Flatten(2)], "all but the rows"),
-        (IMAGE, [nn.Conv2d(3, 2, 1)], r"cannot run on a sample of shape \[4, 2, 9, 8\]"),
+        (IMAGE, [nn.Conv2d(3, 2, 1)], r"cannot run on a sample of shape \[9, 2, 9, 8\]"),
     ],
 )
 def test_anything_else_is_refused_by_name(shape, parts, cause):
     with pytest.raises(ValueError, match=cause):
-        harden(S(*parts), torch.randn(4, *shape))
+        harden(S(*parts), torch.randn(9, *shape))
+
+
+def trained_mlp(x, y):
+    torch.manual_seed(0)
+    network = S(nn.Linear(x.shape[1], 16), nn.ReLU(), nn.Linear(16, 3))
+    treeattn.fit(network, x, y, loss=cross_entropy, steps=200, progress=False)
+    return network
+
+
+def agreement(model, network, x):
+    return (model.predict(x.numpy()) == network(x).argmax(1).numpy()).mean()
+
+
+@pytest.mark.parametrize("glitch", [300, 65535, -1e9])
+def test_a_far_value_in_the_sample_costs_the_other_rows_nothing(glitch):
+    (x, y), network = shapes(), convolutional()
+    treeattn.fit(network, x, y, loss=cross_entropy, steps=100, progress=False)
+    rows, sample = x.flatten(1), x.clone()
+    sample[5, 0, 2, 2] = glitch
+    assert agreement(harden(network, sample), network, x) > 0.98
+    mlp = trained_mlp(rows, y)
+    assert agreement(harden(mlp, sample.flatten(1)), mlp, rows) > 0.98
+
+
+def test_rounded_weights_leave_their_grid_where_inputs_cannot_share_a_step():
+    x, y = shapes()
+    x = x.flatten(1)
+    network = round_weights(trained_mlp(x, y), 8)
+    network[0].parametrizations.weight.original.data[:, 0] = 0
+    x[:, 0] *= 1000
+    with pytest.warns(UserWarning, match="standardise"):
+        assert agreement(harden(network, x), network, x) > 0.98
+
+
+def test_fit_records_the_ranges_of_late_and_rare_rows():
+    x = torch.stack([torch.linspace(0, 1, 20_000), torch.arange(20_000) % 5000 == 4999], 1)
+    loader = DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), batch_size=500)
+    network = nn.Linear(2, 1)
+    nn.init.ones_(network.weight)
+    treeattn.fit(network, loader, loss=nn.functional.mse_loss, steps=2, progress=False)
+    np.testing.assert_allclose(harden(network).values(x.numpy()), network(x).detach(), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "targets", "task"),
+    [(3, torch.int32, Task.CLASSES), (3, torch.int64, Task.CLASSES), (1, torch.int64, Task.VALUES)],
+)
+def test_the_task_follows_the_targets(outputs, targets, task):
+    (x, y), relu = shapes(60), nn.ReLU()
+    network = S(nn.Flatten(), nn.Linear(36, 4), relu, nn.Linear(4, outputs), relu)
+    treeattn.fit(network, x, y.to(targets), loss=lambda out, _: out.sum(), steps=2, progress=False)
+    assert harden(network).task is task
+
+
+def test_a_frame_as_the_sample_names_the_columns():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 3)), columns=list("abc"))
+    model = harden(nn.Linear(3, 2), frame)
+    assert (model.scores(frame[["c", "a", "b"]]) == model.scores(frame.to_numpy())).all()
+
+
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [
+        (torch.randn(1, 6), "at least 8 real, different"),
+        (torch.zeros(99, 6), "at least 8 real, different"),
+        (1.7e9 + torch.rand(99, 6).double(), "float32"),
+        ((torch.randn(99, 6), torch.zeros(99)), "without their targets"),
+    ],
+)
+def test_a_sample_that_would_give_a_wrong_model_is_refused(sample, cause):
+    with pytest.raises(ValueError, match=cause):
+        harden(S(nn.Linear(6, 3), nn.ReLU()).double(), sample)

@@ -163,8 +163,10 @@ def test_a_copy_watches_its_own_linear():
 
 def test_constant_inputs_harden():
     module, x = projected(), torch.ones(4, 5)
+    anneal(module, 1)
+    module(x)
     expected = harden(module[1:]).scores(module[0](x).detach().numpy())
-    assert (harden(module, x).scores(x.numpy()) == expected).all()
+    assert (harden(module).scores(x.numpy()) == expected).all()
 
 
 def test_what_cannot_be_hardened_is_named():
@@ -177,7 +179,7 @@ def test_what_cannot_be_hardened_is_named():
         harden(module, torch.ones(3, 4))
     nn.init.constant_(module[0].weight, torch.nan)
     with pytest.raises(ValueError, match="weights are not all finite"):
-        harden(module, torch.ones(3, 5))
+        harden(module, torch.randn(9, 5))
 
 
 @pytest.mark.parametrize(

@@ -39,25 +39,40 @@ class TableInput:
             str(path),
         )
         self._named = schema.named and file.has_header and schema.reading.header is not False
-        # By name where both sides have names, and otherwise in order, before any target.
-        data = [at for at, name in enumerate(file.names) if name and name not in file.index]
-        if set(self._names) <= set(file.names) or self._named:
-            self._places = find_columns(file.names, self._names, self._owner)
-        else:
-            n = len(self._names)
-            self._places = data[:n] if len(data) == n + len(schema.outputs) else data
-            given = [file.names[at] for at in self._places]
-            column_places(given, len(given), replace(schema, named=False), self._owner)
-        self._others = sorted(set(data) - set(self._places))
+        self._data = [at for at, name in enumerate(file.names) if name and name not in file.index]
 
     def with_columns(self, names: Sequence[str]) -> Batches:
+        self._find_inputs(names, ends_in_targets=not self._file.has_header)
         return self._read(find_columns(self._file.names, names, self._owner))
 
     def with_targets(self, target: str | None) -> Batches:
         names = self._schema.outputs if target is None else [target]
-        if target is None and not self._named and len(self._others) == len(names):
-            return self._read(self._others)
+        self._find_inputs(names, ends_in_targets=target is None)
+        others = sorted(set(self._data) - set(self._places))
+        if target is None and not self._named and len(others) == len(names):
+            return self._read(others)
         return self._read(find_columns(self._file.names, names, self._owner))
+
+    def _find_inputs(self, others: Sequence[str], ends_in_targets: bool) -> None:
+        """By name where both sides have names. Otherwise in order, without targets and `others`."""
+        names, schema, places, n = self._file.names, self._schema, self._data, len(self._names)
+        if set(self._names) <= set(names) or self._named:
+            self._places = find_columns(names, self._names, self._owner)
+            return
+        unnamed = [at for at in places if names[at] not in (*others, *schema.outputs)]
+        if len(unnamed) == n:
+            places = unnamed
+        elif ends_in_targets and len(places) == n + len(schema.outputs):
+            places = places[:n]
+        elif len(places) > n:
+            raise ValueError(
+                f"{self._owner} has {len(places)} columns, but the model takes {n} in order, since "
+                "it has no names for them; name the others with --keep or --target"
+            )
+        column_places(
+            [names[at] for at in places], len(places), replace(schema, named=False), self._owner
+        )
+        self._places = places
 
     def _read(self, others: list[int]) -> Batches:
         read = self._file.batches

@@ -1,9 +1,17 @@
 """Turns layers into stages, one after the other."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treeattn.hardening.clamping import (
+    WORST_FOR_CLASSES,
+    WORST_FOR_VALUES,
+    clamped_ranges,
+    deviations,
+    share_above,
+)
 from treeattn.hardening.linear import Grid, Reals, Rounded, for_thresholds, round_linear
 from treeattn.hardening.windows import inside
 from treeattn.model import Conditions, Forest, Linear, Task
@@ -12,6 +20,7 @@ from treeattn.model.stages import Axis, Network, Pool, Shape, Stage, Window
 
 _MAX_PASSED, _MAX_SUM = 2**24, 2**31 - 1  # the format's limits
 _MAX_BIAS = 2**29
+_MAX_NOISE = 0.1  # of an output's deviation, that sharing one step between its inputs may cause
 
 
 @dataclass
@@ -21,7 +30,7 @@ class Weighing:
     weight: Reals  # [outputs, channels, down, across]
     bias: Reals
     window: Window | None
-    ranges: Reals  # the `quartiles` of its real inputs, [5, channels, ...]
+    ranges: Reals  # its real inputs' quantiles at `SHARES`, or else their `quartiles`
     step: Reals | None = None  # of each output's weights, if they were trained rounded
     one_unit: bool = False  # for all outputs, as the scores of classes need
 
@@ -36,7 +45,8 @@ class Builder:
     origin: Reals
     bound: float  # no value is larger in size
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, task: Task = Task.CLASSES) -> None:
+        self.worst = WORST_FOR_VALUES if task is Task.VALUES else WORST_FOR_CLASSES
         self.input = self.shape = shape
         self.stages: list[Stage] = []
         self.waiting: Weighing | None = None
@@ -206,15 +216,14 @@ class Builder:
             (layer.weight * unit).reshape(len(bias), self.shape.channels, -1).transpose(0, 2, 1)
         )
         divisor = np.where(self.unit == 0, 1, self.unit).reshape(self.shape.channels, -1)
-        real = layer.ranges.reshape(5, self.shape.channels, -1)
+        real = layer.ranges.reshape(len(layer.ranges), self.shape.channels, -1)
         stored = np.sort((real - self.origin.reshape(divisor.shape)) / divisor, 0)
-        ranges = np.vstack([stored[:1].min(2), stored[1:4].mean(2), stored[4:].max(2)])
+        in_full = len(stored) > 5
+        ranges = clamped_ranges(weight, stored, self.worst) if in_full else stored[..., 0]
         padded = (
             layer.window is not None and (inside(layer.window, self.shape) < weight.shape[1]).any()
         )
         padding = -self.origin[:, 0, 0] / divisor[:, 0] if padded else None
-        if spread is None and not (self.stages or layer.window) and (ranges[3] > ranges[1]).all():
-            spread = np.linalg.norm(weight * (ranges[3] - ranges[1]), axis=(1, 2)).clip(min=1e-30)
         grid = None
         if (
             layer.step is not None
@@ -222,8 +231,22 @@ class Builder:
             and not (layer.one_unit and np.ptp(layer.step))
         ):
             grid = Grid(layer.step, np.abs(divisor[:, 0]))
+        scale = spread if spread is not None else weight * deviations(stored)
+        if grid is not None and _noise(weight, grid, ranges) > _MAX_NOISE * np.linalg.norm(scale):
+            warnings.warn(
+                "a layer's inputs differ too much in scale to share a step, so its weights take 8 "
+                "bits; standardise the inputs",
+                stacklevel=2,
+            )
+            grid = None
         rounded = round_linear(
-            weight, ranges, spread=spread, padding=padding, grid=grid, one_unit=layer.one_unit
+            weight,
+            ranges,
+            spread=spread,
+            padding=padding,
+            floored=share_above(stored, ranges[0]) if in_full else None,
+            grid=grid,
+            one_unit=layer.one_unit,
         )
         return rounded._replace(origin=rounded.origin + bias)
 
@@ -258,3 +281,9 @@ class Builder:
     @staticmethod
     def _by_channel(values: Reals) -> bool:
         return bool((values == values[:, :1, :1]).all())
+
+
+def _noise(weight: Reals, grid: Grid, ranges: Reals) -> float:
+    """Weights stay on their grid only if all inputs take the steps of the widest one."""
+    step = ((ranges[-1] - ranges[0]) * grid.size).max() / 128 / grid.size
+    return float(np.linalg.norm(weight * step)) / 12**0.5

@@ -42,6 +42,7 @@ def round_linear(
     *,
     spread: Reals | None = None,
     padding: Reals | None = None,
+    floored: Reals | None = None,
     grid: Grid | None = None,
     one_unit: bool = False,
 ) -> Rounded:
@@ -49,6 +50,7 @@ def round_linear(
 
     `spread` [outputs] is the scale on which each output matters; with it, far outliers are clamped.
     `padding` [inputs] is what a missing value stands for, in place of the median.
+    `floored` [inputs] is the share of values above the least one, which lose part of a step.
     """
     low, median, high = ranges[::2]
     if spread is not None:
@@ -75,11 +77,17 @@ def round_linear(
     unit = np.where(unit > 0, unit, 1 if spread is None else spread)
     linear = with_weights(inputs, (weight / unit[:, None]).clip(-128, 127))
 
-    # Flooring takes half a step from a value on average, unless most rows sit on the least one.
+    # Flooring takes half a step from a value on average, unless it sits on the least one.
     level = median * fine - inputs.offset - 0.5
     if inputs.gain is not None:  # which floors again, in multiples of this divisor
         level = level * gain - (1 - np.gcd(inputs.gain, FULL_GAIN) / FULL_GAIN) / 2
-    level = np.where(median - low < 1 / fine, inputs.fill, level)
+    if floored is None:
+        level = np.where(median - low < 1 / fine, inputs.fill, level)
+    else:
+        least = (
+            np.floor((np.floor(low * fine) - inputs.offset) * gain) + (median - low) * fine * gain
+        )
+        level = floored[columns] * level + (1 - floored[columns]) * least
     centre = linear.weights.reshape(len(weight), -1, len(columns)).sum(1, dtype=np.float64) @ level
     return Rounded(linear, unit, origin - unit * centre)
 

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from treeattn.hardening.builder import Builder, Weighing
 from treeattn.hardening.linear import Reals
 from treeattn.hardening.trees import TASKS, hard_forest, rescaled, settled, to_numpy
 from treeattn.hardening.windows import CONVOLUTIONS, POOLS, pooling_of, window_of
-from treeattn.model import Forest, Model, Task
+from treeattn.model import Column, Forest, Model, Task
 from treeattn.model.forest import above
 from treeattn.model.stages import Network, Shape
 from treeattn.nn.ranges import Observed, observe, recorded
@@ -22,6 +23,7 @@ from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
 
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
+_FEWEST_ROWS = 8
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 _KINDS = (Thresholds, TreeAttention, nn.Linear, *CONVOLUTIONS, *_NORMS, nn.ReLU, *POOLS, nn.Flatten)
 
@@ -59,6 +61,9 @@ def harden(
     schema = replace(
         Model(network).schema, beliefs=isinstance(parts[0], TreeAttention), shape=walk.row_shape
     )
+    names = [name for name in getattr(sample, "columns", ()) if isinstance(name, str)]
+    if len(set(names)) == len(schema.columns):
+        schema = replace(schema, columns=tuple(map(Column, names)), named=True)
     return Model(network, schema)
 
 
@@ -78,6 +83,13 @@ def kind_of(part: nn.Module, kinds: Any) -> Any:
 
 
 def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn.Module, Observed]:
+    if isinstance(sample, DataLoader) or (
+        isinstance(sample, tuple)
+        and hasattr(sample[0], "ndim")
+        and len(sample) == 2
+        and sample[0].ndim != sample[1].ndim
+    ):
+        raise ValueError("sample must be one tensor or array of inputs, without their targets")
     x = sample if isinstance(sample, Tensor) else torch.from_numpy(np.array(sample, np.float64))
     like = next(module.parameters(), x)
     x = (
@@ -85,7 +97,7 @@ def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn
         if x.dtype == torch.bool and isinstance(parts[0], TreeAttention)
         else x.to(like)
     )
-    width = getattr(parts[0], "in_features", None)
+    x, width = x[None] if x.dim() == 1 else x, getattr(parts[0], "in_features", None)
     if not x.numel() or (
         width and not isinstance(parts[0], TreeAttention) and x.shape[-1] != width
     ):
@@ -94,13 +106,15 @@ def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn
         )
     if not x.isfinite().all() and not isinstance(parts[0], TreeAttention):
         raise ValueError("the sample's values are not all finite")
+    if any(isinstance(part, (nn.Linear, *CONVOLUTIONS)) for part in parts):
+        _check_telling(x, parts)
     hooks = [  # later layers will get the hard values, which reach further than soft ones
         part.register_forward_hook(_hard_values)
         for part in parts[:-1]
         if isinstance(part, TreeAttention) and part.leaf_kind == "values"
     ]
     try:
-        return observe(module, x[None] if x.dim() == 1 else x)
+        return observe(module, [x])
     except RuntimeError as error:
         raise ValueError(
             f"the module cannot run on a sample of shape {list(x.shape)}: {error}"
@@ -108,6 +122,17 @@ def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _check_telling(x: Tensor, parts: list[nn.Module]) -> None:
+    """A dummy input, as tracing takes, would give a model that ignores its input."""
+    rows = x.reshape(-1, x.shape[-1]) if hasattr(parts[0], "in_features") else x.flatten(1)
+    low, high = rows.double().aminmax(dim=0)
+    if len(rows) < _FEWEST_ROWS or (low == high).all():
+        raise ValueError(
+            f"sample must hold at least {_FEWEST_ROWS} real, different inputs, since all later "
+            "ones are clamped to their ranges"
+        )
 
 
 def _hard_values(layer: nn.Module, inputs: tuple[Tensor], soft: Tensor) -> Tensor:
@@ -123,12 +148,16 @@ class _Walk:
         self.parts, self.seen, last = parts, seen, parts[-1]
         if isinstance(last, TreeAttention) and task not in (None, last.leaf_kind):
             raise ValueError(f"task is {task!r}, but the last layer's leaves are {last.leaf_kind}")
-        labelled = (known := recorded(last)) is not None and known.gives_classes
+        sizes = [getattr(p, "out_features", 0) or getattr(p, "out_channels", 0) for p in parts]
+        outputs, known = ([0, *filter(None, sizes)])[-1], recorded(last)
+        labelled = known is not None and 0 < known.labels <= outputs and outputs > 1
         self.task = TASKS[getattr(last, "leaf_kind", task or ("classes" if labelled else "values"))]
         self.row_shape, self.dimensions = self._input_shape()
-        sizes = self.row_shape if self.row_shape and self.dimensions else (self._first_width(),)
-        channels, height, width = (sizes[0], *(1,) * (3 - len(sizes)), *sizes[1:])
-        self.builder = Builder(Shape(height, width, channels))
+        row = self.row_shape if self.row_shape and self.dimensions else (self._first_width(),)
+        channels, height, width = (row[0], *(1,) * (3 - len(row)), *row[1:])
+        if (first := recorded(parts[0]) if seen is None else seen.get(parts[0])) is not None:
+            _check_float32(first)
+        self.builder = Builder(Shape(height, width, channels), self.task)
         self.holds = "beliefs" if isinstance(parts[0], TreeAttention) else "reals"
         self.thresholds: Thresholds | None = None
 
@@ -174,6 +203,8 @@ class _Walk:
                 raise ValueError("it must flatten all but the rows")
             self.dimensions = 0
         elif kind in _NORMS:
+            if part.num_features not in (builder.output.channels, builder.output.size):
+                self._check_width(part.num_features)
             builder.scale(*_affine(part))
         elif kind is nn.ReLU:
             while not builder.rectify():
@@ -243,7 +274,10 @@ class _Walk:
 
     def _check_width(self, width: int) -> None:
         if (given := self.builder.output.size) != width:
-            raise ValueError(f"the layer before it gives {given} features, but it takes {width}")
+            raise ValueError(
+                f"the layer before it gives {given} features, but it takes {width}; "
+                "only convolutions and pooling may work on part of a row"
+            )
 
     def _observed(self, part: nn.Module) -> Observed:
         observed = recorded(part) if self.seen is None else self.seen.get(part)
@@ -264,10 +298,12 @@ class _Walk:
         ):
             return to_numpy(watched)
         shape = self.builder.output
-        ranges = self._observed(part).ranges(
-            after, shape.size if not self.dimensions else shape.channels
-        )
-        return _finite(ranges, "activations")
+        channels, known = shape.channels if self.dimensions else shape.size, self._observed(part)
+        if (ranges := known.quantiles.get((after, channels))) is None:
+            raise ValueError(f"it reads rows of the shape {list(known.shape)}; flatten them first")
+        if not np.isfinite(ranges).all():
+            raise ValueError("the activations are not all finite, so they cannot be hardened")
+        return ranges
 
     def _first_width(self) -> int:
         for part in self.parts:
@@ -289,6 +325,16 @@ class _Walk:
             if hasattr(part, "in_features"):
                 break
         return None, 0
+
+
+def _check_float32(first: Observed) -> None:
+    for (after, _), ranges in first.quantiles.items():
+        spans, steps = ranges[-1] - ranges[0], np.spacing(np.abs(ranges).max(0).astype(np.float32))
+        if not after and ((spans > 0) & (spans < 4 * steps)).any():
+            raise ValueError(
+                "a model reads float32, which would merge the values of an input that are large "
+                "and lie close; subtract their mean before the network"
+            )
 
 
 def _affine(norm: Any) -> tuple[Reals, Reals]:

@@ -1,11 +1,12 @@
 """What a layer's inputs were like in training, which hardening needs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,11 @@ from treeattn.nn.rounding import Scheduled
 WATCHED_ROWS = 13  # of each batch give the quartiles; all of them give the extremes
 WATCH_RATE = 0.02
 _BATCH_NUMBERS = 2**18  # of a sample that go through a network at once
-_SORTED = 2**16  # values of a channel, for its quartiles
+_KEPT_NUMBERS, _KEPT_ROWS = 2**21, (2**9, 2**14)  # of a tensor, for its quantiles
+
+# The quantiles that are kept: the extremes, the median and each tail in halving steps.
+_TAIL = 2.0 ** -np.arange(14, 1.9, -0.5)
+SHARES = np.concatenate([[0], _TAIL, [0.5], 1 - _TAIL[::-1], [1]])
 
 
 def quartiles(x: Tensor) -> Tensor:
@@ -58,32 +63,56 @@ class InputRanges(nn.Module):
 
 @dataclass
 class Observed:
-    """What went into and came out of one module: `quartiles` by channel, for each batch."""
+    """What went into and came out of one module."""
 
     shape: tuple[int, ...]  # of one row
     fingerprint: float  # of its parameters then
-    batches: tuple[list[Tensor], list[Tensor]] = field(default_factory=lambda: ([], []))
-    gives_classes: bool = False
-
-    def ranges(self, after: bool, channels: int) -> Tensor:
-        """A module that runs twice may have seen other widths too."""
-        parts = torch.stack([q for q in self.batches[after] if q.shape[1] == channels])
-        return torch.cat([parts[:, :1].amin(0), parts[:, 1:4].mean(0), parts[:, 4:].amax(0)])
+    # [SHARES, channels], by `after` and the channels: a module that runs twice may see two widths.
+    quantiles: dict[tuple[bool, int], np.ndarray]
+    labels: int = 0  # one more than the highest target, if those were class indices
 
 
-def observe(module: nn.Module, x: Tensor) -> dict[nn.Module, Observed]:
+class _Values:
+    """The extremes of each channel, and an even random draw of its values."""
+
+    def __init__(self, channels: int) -> None:
+        self.most = int(np.clip(_KEPT_NUMBERS // channels, *_KEPT_ROWS))
+        self.kept, self.share = [np.zeros((0, channels))], 1.0
+        self.low, self.high = np.full(channels, np.inf), np.full(channels, -np.inf)
+        self.random = np.random.default_rng(0)
+
+    def add(self, values: Tensor) -> None:
+        self.low = np.minimum(self.low, values.amin(0).cpu().double().numpy())
+        self.high = np.maximum(self.high, values.amax(0).cpu().double().numpy())
+        drawn = np.flatnonzero(self.random.random(len(values)) < self.share)
+        self.kept.append(values[drawn].cpu().double().numpy())
+        while (count := sum(map(len, self.kept))) > 2 * self.most:
+            self.kept = [np.concatenate(self.kept)[self.random.random(count) < 0.5]]
+            self.share /= 2
+
+    def quantiles(self) -> np.ndarray:
+        ordered = np.sort(np.concatenate(self.kept).T.copy())
+        inner = ordered[:, (SHARES[1:-1] * ordered.shape[1]).astype(int)].T
+        return np.vstack([self.low, inner, self.high])
+
+
+def observe(module: nn.Module, batches: Iterable[Tensor]) -> dict[nn.Module, Observed]:
     """Runs rows through a module in evaluation mode, and watches each part that has no parts."""
     seen: dict[nn.Module, Observed] = {}
+    drawn: dict[tuple[nn.Module, bool, int], _Values] = {}
 
     def note(part: nn.Module, tensor: Any, after: bool) -> None:
-        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dim() > 1:
-            observed = seen.setdefault(part, Observed(tuple(tensor.shape[1:]), _fingerprint(part)))
-            values = tensor if hasattr(part, "in_features") else tensor.movedim(1, -1)
-            values = values.reshape(-1, values.shape[-1])
-            middle = quartiles(values[:: 1 + len(values) // _SORTED])[1:4]
-            ranges = torch.cat([values.amin(0, True), middle, values.amax(0, True)])
-            observed.batches[after].append(ranges.cpu().double())
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dim() > 1):
+            return
+        if part not in seen:
+            seen[part] = Observed(tuple(tensor.shape[1:]), _fingerprint(part), {})
+        values = tensor if hasattr(part, "in_features") else tensor.movedim(1, -1)
+        if tensor.numel():
+            if (key := (part, after, values.shape[-1])) not in drawn:
+                drawn[key] = _Values(values.shape[-1])
+            drawn[key].add(values.reshape(-1, values.shape[-1]))
 
+    watching = False
     with evaluating(module), ExitStack() as hooks:
         for name, part in module.named_modules():
             if (
@@ -95,17 +124,20 @@ def observe(module: nn.Module, x: Tensor) -> dict[nn.Module, Observed]:
                     part.register_forward_pre_hook(lambda p, x: note(p, x and x[0], False))
                 )
                 hooks.enter_context(part.register_forward_hook(lambda p, _, y: note(p, y, True)))
-        for batch in x.split(max(1, _BATCH_NUMBERS // x[0].numel())):
-            module(batch.clone())  # a first layer may work in place
+                watching = True
+        for x in batches if watching else ():
+            for batch in x.split(max(1, _BATCH_NUMBERS // x[0].numel())):
+                module(batch.clone())  # a first layer may work in place
+    for (part, after, channels), values in drawn.items():
+        seen[part].quantiles[after, channels] = values.quantiles()
     return seen
 
 
-def record(module: nn.Module, x: Tensor, gives_classes: bool) -> None:
+def record(module: nn.Module, batches: Iterable[Tensor], labels: int) -> None:
     """Leaves each part's `Observed` with it, where copies keep it but a `state_dict` does not."""
-    for part, observed in observe(module, x).items():
+    for part, observed in observe(module, batches).items():
+        observed.labels = labels
         vars(part)["_observed"] = observed
-    if last := [part for part in module.modules() if "_observed" in vars(part)][-1:]:
-        vars(last[0])["_observed"].gives_classes = gives_classes
 
 
 def recorded(part: nn.Module) -> Observed | None:

@@ -29,6 +29,8 @@ from treeattn.train.validation import hard_score, metric
 
 PAUSES = 10  # for validation and checkpoints, unless `every` is given
 
+_RANGE_ROWS, _RANGE_NUMBERS = 2**17, 2**24  # of the inputs whose ranges are recorded for `harden`
+
 
 def fit(
     module: nn.Module,
@@ -86,8 +88,10 @@ def fit(
             run.resume(Path(checkpoint))
         run.finish(progress, polish)
         if isinstance(x := data.sample.x, Tensor):
-            labels = data.sample.y
-            record(module, x, labels.dim() == 1 and labels.dtype == torch.int64)
+            rows, y = min(_RANGE_ROWS, _RANGE_NUMBERS // x[0].numel() + 1), data.sample.y
+            is_index = y.dim() == 1 and not y.is_floating_point() and y.dtype != torch.bool
+            batches = (batch.inputs for batch in data.some(rows))
+            record(module, batches, int(y.max()) + 1 if is_index else 0)
     module.eval()
     return run.history
 
