@@ -13,7 +13,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from inference import firmware, mlp
 from inference.cases import Case, Table, cases, parse_arguments, summary
 from record import record
-from treeattn.model.export.header import to_header
+from treeattn import get_include
 
 DEPTHS = (8, 12, 16, None)
 WIDE_DEPTHS = (16, None)  # shallower forests are far behind on images
@@ -21,15 +21,11 @@ TREES = 100
 BUILT = (4, 8)  # trees that are compiled; 100 deep ones would not fit the board's flash
 
 SUBJECT = 'extern "C" int subject(const {value}* row) {{\n{body}\n}}\n'
-CALLS = {
-    False: "return ours_predict(row);",
-    True: "double value; ours_predict(row, &value); return value > 0;",
-}
-OPENED = """using namespace treeattn_ours;
+OPENED = """static const uint8_t bytes[] = {{{data}}};
 const uint8_t* volatile untrusted = bytes;
 treeattn::Model loaded;
 if (loaded.open(untrusted, sizeof bytes) != treeattn::Status::ok) return -1;
-int32_t scores[model.n_outputs], scratch[model.n_scratch + 1];
+int32_t scores[{outputs}], scratch[{scratch}];
 loaded.score(row, scores, scratch);
 return static_cast<int>(loaded.best_class(scores));"""
 INT8_MLP = """#include <stdint.h>
@@ -66,13 +62,14 @@ def measure(source: str, rows: np.ndarray, optimize: str = "-O2") -> dict:
         return firmware.measure(Path(folder), "subject", rows, optimize)
 
 
-def ours(
-    case: Case, body: str, unroll: bool = False, optimize: str = "-O2", forests_only: bool = False
-) -> dict:
-    model = case.model
-    header = to_header("ours", model.to_bytes(), model.network, model.schema, unroll)
-    header = "#define TREEATTN_FORESTS_ONLY\n" * forests_only + header
-    return measure(header + SUBJECT.format(value="float", body=body), case.rows, optimize)
+def opened(case: Case, forests_only: bool) -> dict:
+    """The run-time loader, which checks the bytes and then scores one row."""
+    forest, data = case.model.forest, ",".join(map(str, case.model.to_bytes()))
+    scratch = 1 + (len(forest.projection.bias) if forest.projection else 0)
+    body = OPENED.format(data=data, outputs=len(forest.bias), scratch=scratch)
+    start = "#define TREEATTN_FORESTS_ONLY\n" * forests_only + "#include <treeattn/model.h>\n"
+    source = start + SUBJECT.format(value="float", body=body)
+    return measure(source, case.rows, f"-Os -I{get_include()}")
 
 
 def as_int16(table: Table, rows: np.ndarray) -> np.ndarray:
@@ -147,12 +144,11 @@ def main() -> None:
     options = parse_arguments(__doc__).parse_args()
     models = []
     for case in cases(options):
-        call = CALLS[case.table.regression]
         measured = {
-            "in_place": ours(case, call),
-            "unrolled": ours(case, call, unroll=True),
-            "opened": ours(case, OPENED, optimize="-Os"),
-            "opened_forests_only": ours(case, OPENED, optimize="-Os", forests_only=True),
+            "default": firmware.measure_export(case.model, case.rows),
+            "unrolled": firmware.measure_export(case.model, case.rows, unroll=True),
+            "opened": opened(case, forests_only=False),
+            "opened_forests_only": opened(case, forests_only=True),
             "emlearn": against_emlearn(case),
             "int8_mlp": against_mlp(case),
         }
@@ -160,7 +156,7 @@ def main() -> None:
         print(models[-1], flush=True)
     ratios = {
         form: summary([m["emlearn"]["instructions"] / m[form]["instructions"] for m in models])
-        for form in ("in_place", "unrolled")
+        for form in ("default", "unrolled")
     }
     print(ratios)
     record(options.out, {"ratios": ratios, "models": models})

@@ -25,19 +25,19 @@ AWKWARD = (
     "??/",
     "数",
     "A*/B",
-    "{x}",
+    "{x}@",
 )
 
 
 @pytest.fixture
 def compile_in(tool, tmp_path):
-    def compile_(*arguments, compiler="c++", check=True):
+    def compile_(*arguments, compiler="c++"):
         standard = (
             ["-std=c99"] if compiler == "cc" else ["-std=c++17", "-fno-exceptions", "-fno-rtti"]
         )
         command = [tool(compiler), *standard, *WARNINGS, *arguments]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0 or not check, done.stderr
+        assert done.returncode == 0, done.stderr
         return done.stderr
 
     return compile_
@@ -57,11 +57,13 @@ def test_exported_models_predict_like_the_plain_walk(unroll, compile_in, tmp_pat
         random_forest(7, trees=0),
         random_forest(8, task=Task.BITS, projections=2),
         random_forest(9, task=Task.VALUES),
-        *([] if unroll else [*assorted_networks(), random_network(1, task=Task.VALUES)]),
+        random_network(1, task=Task.VALUES),
     ]
     for index, forest in enumerate(forests):
         Model(forest).export(tmp_path / f"m{index}.h", unroll=unroll)
-    (tmp_path / "all.cpp").write_text("".join(f'#include "m{i}.h"\n' for i in range(len(forests))))
+    (tmp_path / "all.cpp").write_text(
+        "".join(f'#define M{i}_IMPLEMENTATION\n#include "m{i}.h"\n' for i in range(len(forests)))
+    )
     compile_in("-O1", "-shared", "-fPIC", "all.cpp", "-o", "all.so")
     library = ctypes.CDLL(tmp_path / "all.so")
     for index, forest in enumerate(forests):
@@ -104,15 +106,21 @@ def test_two_models_from_two_source_files_and_from_c(compile_in, tmp_path):
         str(second.predict([[3, *rest]])[0]),
     ]
     assert tuple(printed[2:]) == AWKWARD
+    assert '// "数"' in (tmp_path / "first.h").read_text("utf-8")
 
 
-def test_two_models_under_one_name_do_not_link(compile_in, tmp_path):
-    for seed, folder in enumerate("ab"):
+def test_two_models_under_one_name_stay_apart(compile_in, tmp_path):
+    models = [Model(random_forest(seed)) for seed in range(2)]
+    for model, folder in zip(models, "ab", strict=True):
         (tmp_path / folder).mkdir()
-        Model(random_forest(seed)).export(tmp_path / folder / "model.h")
-        (tmp_path / f"{folder}.cpp").write_text(f'#include "{folder}/model.h"\n')
-    errors = compile_in("-shared", "-fPIC", "a.cpp", "b.cpp", "-o", "both.so", check=False)
-    assert "model_names_two_different_models" in errors
+        model.export(tmp_path / folder / "model.h")
+        wrap = f'extern "C" void {folder}(const float* x, int32_t* y) {{ model_scores(x, y); }}'
+        (tmp_path / f"{folder}.cpp").write_text(f'#include "{folder}/model.h"\n{wrap}\n')
+    compile_in("-shared", "-fPIC", "a.cpp", "b.cpp", "-o", "both.so")
+    rows = rows_and_scores(models[0].forest, 20)[0]
+    for model, name in zip(models, "ab", strict=True):
+        function, scores = ctypes.CDLL(tmp_path / "both.so")[name], model.scores(rows)
+        assert_array_equal(call(function, rows, scores * 0), scores)
 
 
 @pytest.mark.parametrize("unroll", [False, True])

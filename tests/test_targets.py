@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -86,15 +85,18 @@ def test_the_engine_on_aarch64(tool, cases, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("parts", "unroll"), [*product(FORESTS[:3], [False, True]), *product(NETWORKS[:2], [False])]
+    ("unroll", "cpu"), [(False, "cortex-m3"), (True, "cortex-m3"), (False, "cortex-m0plus")]
 )
-def test_the_firmware_on_a_cortex_m3(tool, parts, unroll, tmp_path):
+@pytest.mark.parametrize("parts", [*FORESTS[:3], *NETWORKS[:2]])
+def test_the_firmware_on_a_cortex_m(tool, parts, unroll, cpu, tmp_path):
     tool("qemu-system-arm"), tool("arm-none-eabi-g++")
     model, (rows, scores) = Model(parts), case(parts, 100)
     model.export(tmp_path / "model.h", unroll=unroll)
     rows.tofile(tmp_path / "rows.bin")
     makefile = ROOT / "examples/cortex_m3/Makefile"
-    printed = run(tool("make"), "--silent", "--no-print-directory", "-f", makefile, cwd=tmp_path)
+    printed = run(
+        tool("make"), "--silent", "--no-print-directory", "-f", makefile, f"CPU={cpu}", cwd=tmp_path
+    )
     assert printed.splitlines() == [
         f"{label}: {' '.join(map(str, row))}"
         for label, row in zip(model.predict(rows), scores, strict=True)

@@ -9,7 +9,8 @@ FIT ?= --max-bytes 512
 PYTHON ?= python
 OPTIMIZE ?= -O2
 MAIN ?= $(HERE)main.c
-FLAGS := -mcpu=cortex-m3 -mthumb $(OPTIMIZE) -ffunction-sections -fdata-sections -Wall -Wextra -Werror -I.
+CPU ?= cortex-m3
+FLAGS := -mcpu=$(CPU) -mthumb $(OPTIMIZE) -ffunction-sections -fdata-sections -Wall -Wextra -Werror -I.
 QEMU := qemu-system-arm -machine mps2-an385 -nographic -monitor none -serial none -icount shift=0 \
   -semihosting-config enable=on,target=native -kernel firmware.elf
 
@@ -31,12 +32,13 @@ clean:
 	rm -f firmware.elf model.h model.o model.su model.tam model.settings-* rows.bin expected.txt
 
 firmware.elf: $(MAIN) $(HERE)startup.c model.o
-	arm-none-eabi-gcc $(FLAGS) -DHAS_CLASSES=$$(grep -c 'MODEL_N_CLASSES =' model.h) $^ \
+	arm-none-eabi-gcc $(FLAGS) -DMODEL_EXTERN -DHAS_CLASSES=$$(grep -c 'MODEL_N_CLASSES =' model.h) $^ \
 	  -T $(HERE)mps2.ld --specs=nano.specs --specs=rdimon.specs -u _printf_float -Wl,--gc-sections -o $@
 
-# Compiling the header as C++ defines the functions that main.c calls.
+# Compiling the header itself defines the functions that main.c calls.
+DIALECT ?= -x c -std=c99
 model.o: model.h
-	arm-none-eabi-g++ $(FLAGS) -std=c++17 -fno-exceptions -fno-rtti -fstack-usage -x c++ -c $< -o $@
+	arm-none-eabi-gcc $(FLAGS) $(DIALECT) -fstack-usage -c $< -o $@
 
 model.h: model.tam
 	$(PYTHON) -m treeattn export $< -o $@

@@ -188,8 +188,15 @@ def show(plot: Path | None, data: Path | None, row: int | None, **options: Any) 
 @treeattn.command(epilog=_examples("export model.tam -o model.h", "export adder.tam -o adder.aig"))
 @click.argument("model", type=INPUT)
 @click.option("-o", "--output", type=OUTPUT, required=True, help="A .h, .bin or .aig file.")
-def export(model: Path, output: Path) -> None:
-    """Writes a model as a C++ header, bare bytes or a circuit.
+@click.option("--unroll", is_flag=True, help="Fewer instructions for more flash, in a header.")
+@click.option(
+    "--input",
+    type=click.Choice(["float", "int16", "int8", "uint8"]),
+    default="float",
+    help="The type of a header's rows.",
+)
+def export(model: Path, output: Path, unroll: bool, input: str) -> None:
+    """Writes a model as a C header, bare bytes or a circuit.
 
     A .h file stands alone, a .bin holds the bytes that the runtime reads, and a .aig is binary
     AIGER, for a model from bits to bits.
@@ -197,8 +204,10 @@ def export(model: Path, output: Path) -> None:
     from treeattn.model import Model
 
     check_output(output, [model])
-    Model.load(model).export(output)
-    click.echo(f"wrote {output}")
+    loaded = Model.load(model)
+    loaded.export(output, unroll=unroll, input=input)
+    estimated = output.suffix in (".h", ".hpp") and not unroll and input == "float"
+    click.echo(f"wrote {output}" + (f": {loaded.costs()}" if estimated else ""))
 
 
 @treeattn.command(epilog=_examples("info"))

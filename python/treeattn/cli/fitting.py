@@ -75,7 +75,8 @@ def fit(request: Request) -> None:
     if request.history:
         save_picture(history.plot, request.history)
     following = f"treeattn show {shlex.quote(str(request.output))}"
-    click.echo(f"{report}\nwrote {request.output}: {describe(model)}\nnext: {following}")
+    in_c = f"as a header: {model.costs()}"
+    click.echo(f"{report}\nwrote {request.output}: {describe(model)}\n{in_c}\nnext: {following}")
 
 
 def _fit_function(request: Request) -> tuple[Model, History, str]:

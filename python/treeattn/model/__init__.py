@@ -1,8 +1,7 @@
 """The hardened model. Nothing in this package imports torch, except `Model.to_torch`."""
 
 from treeattn.model.evaluate import project
-from treeattn.model.export.header import get_include
-from treeattn.model.files import open_atomically, write_atomically
+from treeattn.model.files import get_include, open_atomically, write_atomically
 from treeattn.model.forest import Conditions, Forest, Kind, Linear, Task, Tree
 from treeattn.model.model import Model, nbytes
 from treeattn.model.rows import to_rows

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from treeattn import _engine
 from treeattn.model.schema import Schema
 from treeattn.table.columns import Column
 from treeattn.table.values import Reading
@@ -108,3 +109,8 @@ def _schema(fields: dict) -> Schema:
         shape=fields.get("shape") and tuple(map(int, fields["shape"])),
         reading=typed(Reading, fields.get("reading", {})),
     )
+
+
+def get_include() -> str:
+    """The folder to put on the include path for `#include <treeattn/model.h>`."""
+    return str(Path(_engine.__file__).parent / "include")

@@ -16,7 +16,8 @@ from treeattn.model.explain.explanation import Explanation, explain, one_row
 from treeattn.model.explain.rules import rules
 from treeattn.model.explain.wording import Wording
 from treeattn.model.export.aiger import to_aiger
-from treeattn.model.export.header import to_header
+from treeattn.model.export.c.costs import Costs, costs
+from treeattn.model.export.c.header import to_header
 from treeattn.model.files import StrPath
 from treeattn.model.forest import Forest, Task
 from treeattn.model.rows import NATIVE, flattened, to_numbers
@@ -83,26 +84,33 @@ class Model:
         """Writes the model file. If that fails, an earlier file is intact."""
         files.write_atomically(path, files.pack(self._bytes, self._schema))
 
-    def export(self, path: StrPath, *, unroll: bool = False) -> None:
-        """Writes the bare bytes (.bin), a self-contained C++ header (.h) or a circuit (.aig).
+    def export(self, path: StrPath, *, unroll: bool = False, input: str = "float") -> None:
+        """Writes the bare bytes (.bin), a self-contained C header (.h) or a circuit (.aig).
 
         With `unroll`, a header holds the trees as code, which is faster and takes more flash.
+        `input` is the type of its rows: "float", "int16", "int8" or "uint8".
         """
         path = Path(path)
-        if unroll and path.suffix not in (".h", ".hpp"):
-            raise ValueError(f"only a header can be unrolled, and {path.name!r} does not end in .h")
+        if (unroll or input != "float") and path.suffix not in (".h", ".hpp"):
+            raise ValueError(
+                f"only a header has unroll and input, and {path.name!r} does not end in .h"
+            )
         if path.suffix == ".bin":
             content = self._bytes
             if offsets := {c.name: c.offset for c in self._schema.columns if c.offset}:
                 message = f"the bytes take rows from which these offsets are subtracted: {offsets}"
                 warnings.warn(message, stacklevel=2)
         elif path.suffix in (".h", ".hpp"):
-            content = to_header(path.stem, self._bytes, self.network, self._schema, unroll).encode()
+            content = to_header(path.stem, self.network, self._schema, unroll, input).encode()
         elif path.suffix == ".aig":
             content = to_aiger(self.forest, self._schema)
         else:
             raise ValueError(f"cannot export to {path.name!r}: it must end in .h, .bin or .aig")
         files.write_atomically(path, content)
+
+    def costs(self) -> Costs:
+        """Estimates the default header's flash, RAM and mean instructions on a Cortex-M3."""
+        return costs(self.network)
 
     def to_torch(self) -> "HardModule":
         """A module that takes the same activations as the one that was hardened. Imports torch."""
@@ -111,7 +119,7 @@ class Model:
         return HardModule(self._bytes, self.network, self._schema)
 
     def to_bytes(self) -> bytes:
-        """What the C++ header reads: everything but the names and labels."""
+        """What the C++ loader reads: everything but the names and labels."""
         return self._bytes
 
     @property

@@ -1,0 +1,267 @@
+"""The default form of a forest: a few bytes for each branch, and a short loop that follows them.
+
+Each ladder is cut into blocks of a few rungs. A block has two gates in RAM: how many of its rungs
+hold, and the complement. A branch is a gate's number and a test, with a rung in its high bits and
+the target in its low ones. It is taken where `gate > test`, whichever truth it waits for.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from treeattn.model.export.c import linear
+from treeattn.model.export.c.code import Code, block, literal, loop, narrowest, stored
+from treeattn.model.export.c.lowering import Ladder, Lowered
+
+_MOST_UNROLLED = 16  # words of sums, beyond which adding a leaf is a loop
+_BRANCHES_PER_STEP = 3  # of the loop, as long as a usual chain
+_MOST_IN_REGISTERS = 3  # words of sums, beside what the loop needs
+_MOST_SCANNED = 12  # rungs; halving is faster on longer ladders
+
+
+@dataclass(frozen=True)
+class Layout:
+    direct: bool  # whether a target is a leaf's value, and not its number
+    skips: int  # targets below this skip so many branches, and the others end the tree
+    target_bits: int
+    test_bytes: int
+    gates: list[int]  # each ladder's first, and then their count. Gate 0 always passes.
+
+    @property
+    def rungs(self) -> int:
+        """In a block."""
+        return 1 << (8 * self.test_bytes - self.target_bits)
+
+    @property
+    def gate_bytes(self) -> int:
+        return max(((self.gates[-1] - 1).bit_length() + 7) // 8, 1)
+
+    @property
+    def kind(self) -> str:
+        return f"uint{8 * self.test_bytes}_t"
+
+
+def forest_function(code: Code, name: str, lowered: Lowered) -> str:
+    """A function from a row to the forest's scores."""
+    layout, leaves = plan(lowered)
+    sums = f"uint32_t sums[{leaves.n_sums}] = {{0}};"
+    body = [f"{layout.kind} gates[{layout.gates[-1]}];", sums]
+    if lowered.trees:
+        body.append(f"{_gates(code, name, lowered, layout)}(row, gates);")
+        body.append(f"{_walk(code, name, lowered, layout, leaves)}(gates, sums);")
+    else:
+        body = [sums, "(void)row;"]
+    base = code.table(f"{name}_base", leaves.base - leaves.base.min(), "uint32_t")("v")
+    base += f" + {literal(leaves.base.min(), 'uint32')}"
+    total = "sums[v]" if leaves.lanes == 1 else "(sums[v >> 1] >> (v & 1 ? 16 : 0) & 0xffff)"
+    body.append(loop("v", len(leaves.base), [f"scores[v] = (int32_t)({total} + {base});"]))
+    parameters = f"const {lowered.values.kind}* row, int32_t* scores"
+    return code.function(f"{name}_forest", parameters, body, "APART")
+
+
+class Leaves:
+    """Less their lowest value, as fields of words. Small sums share a word, in two lanes."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        forest = lowered.forest
+        none = np.zeros((0, len(forest.bias)), np.int64)
+        values = np.concatenate([none, *(tree.leaves for tree in forest.trees)])
+        lowest, scales = values.min() if len(values) else 0, sum(t.scale for t in forest.trees)
+        self.values, self.base = values - lowest, forest.bias + np.int64(lowest * scales)
+        self.highest, outputs = int(self.values.max(initial=0)), len(forest.bias)
+        self.bits = max(self.highest.bit_length(), 1)
+        self.lanes = 2 if outputs > 1 and self.highest * scales < 2**16 else 1
+        self.per_word = 32 // self.lanes // self.bits  # sums that a word adds to
+        used = -(-outputs // self.lanes)
+        self.words = -(-used // self.per_word)
+        self.n_sums = used if used <= _MOST_UNROLLED else self.words * self.per_word
+
+    def addition(self, code: Code, name: str) -> list[str]:
+        """Adds `scale` times leaf number `leaf` to the sums."""
+        width = self.words * self.per_word * self.lanes
+        fields = np.pad(self.values, [(0, 0), (0, width - self.values.shape[1])])
+        shifts = self.bits * np.arange(self.per_word)[:, None] + 16 * np.arange(self.lanes)
+        words = (fields.reshape(-1, self.per_word, self.lanes) << shifts).sum((1, 2))
+        kind = narrowest(words)
+        array = code.array(f"{name}_leaves", words, kind)
+        mask = literal((2**self.bits - 1) * (0x10001 if self.lanes == 2 else 1), "uint32")
+
+        def add(word: object, count: int) -> list[str]:
+            element = stored(kind, f"{array}[leaf * {self.words} + {word}]")
+            return [f"const uint32_t word = (uint32_t){element};"] + [
+                f"sums[{word} * {self.per_word} + {k}] += (word >> {k * self.bits} & mask) * scale;"
+                for k in range(count)
+            ]
+
+        if self.n_sums > _MOST_UNROLLED:
+            adds = [loop("w", self.words, add("w", self.per_word))]
+        else:
+            counts = (
+                min(self.per_word, self.n_sums - w * self.per_word) for w in range(self.words)
+            )
+            adds = [block("", add(w, count)).lstrip() for w, count in enumerate(counts)]
+        if self.n_sums <= _MOST_IN_REGISTERS:
+            return [f"const uint32_t mask = {mask};", *adds]
+        # A mask that the compiler cannot see stays in a register, which saves the shifts.
+        body = [f"const volatile uint32_t hidden = {mask};", "const uint32_t mask = hidden;", *adds]
+        parameters = "int leaf, uint32_t scale, uint32_t* sums"
+        return [f"{code.function(f'{name}_add', parameters, body, 'APART')}(leaf, scale, sums);"]
+
+
+def plan(lowered: Lowered) -> tuple[Layout, Leaves]:
+    """The layout of the fewest bytes."""
+    trees, leaves = lowered.forest.trees, Leaves(lowered)
+    skips = [b.target - at - 1 for tree in lowered.trees for at, b in enumerate(tree)]
+    longest = max([0, *skips])
+    choices = {False: max((len(tree.leaves) for tree in trees), default=1)}
+    if len(leaves.base) == 1:
+        choices[True] = leaves.highest + 1
+    layouts = []
+    for direct, ends in choices.items():
+        bits = (longest + 1 + ends).bit_length()  # no target is all ones
+        for size in (size for size in (1, 2, 4) if 8 * size >= bits):
+            bits = max(bits, 8 * size - 14)  # a 16-bit int holds a count of rungs
+            rungs = 1 << (8 * size - bits)
+            blocks = (
+                len(d.keys) if d.equals else -(-len(d.keys) // rungs) for d in lowered.ladders
+            )
+            gates = list(accumulate((2 * count for count in blocks), initial=1))
+            layouts.append(Layout(direct, longest + 1, bits, size, gates))
+
+    def size_of(layout: Layout) -> int:
+        table = 0 if layout.direct else len(leaves.values)
+        program = len(skips) * (layout.gate_bytes + layout.test_bytes)
+        return program + table + layout.gates[-1] * layout.test_bytes
+
+    return min(layouts, key=size_of), leaves
+
+
+def _gates(code: Code, name: str, lowered: Lowered, layout: Layout) -> str:
+    forest, values, kind = lowered.forest, lowered.values, layout.kind
+    body = [f"{kind}* gate = gates;", "(void)row;", f"*gate++ = ({kind})-1;"]
+    on_columns = [ladder for ladder in lowered.ladders if lowered.on_column(ladder)]
+    for equals, word in enumerate(("above", "equal")):
+        if ladders := [ladder for ladder in on_columns if ladder.equals == equals]:
+            places = lowered.columns[[ladder.feature for ladder in ladders]]
+            key = values.key(code, f"row[{code.table(f'{name}_{word}_column', places)('l')}]")
+            body.append(_climb(code, f"{name}_{word}", ladders, key, layout))
+    if (ladders := lowered.ladders[len(on_columns) :]) and forest.projection is not None:
+        project = linear.projection(code, name, forest.projection, values, lowered.columns)
+        mix = code.table(f"{name}_mix", [ladder.feature - forest.n_columns for ladder in ladders])
+        body += [f"int32_t mixes[{len(forest.projection.bias)}];", f"{project}(row, mixes);"]
+        body.append(_climb(code, f"{name}_mix", ladders, f"mixes[{mix('l')}]", layout))
+    parameters = f"const {values.kind}* row, {kind}* gates"
+    return code.function(f"{name}_gates", parameters, body, "APART")
+
+
+def halves(lengths: list[int]) -> bool:
+    """Whether ladders of these lengths are searched by halving."""
+    return sum(lengths) > _MOST_SCANNED * len(lengths)
+
+
+def _climb(code: Code, name: str, ladders: list[Ladder], key: str, layout: Layout) -> str:
+    """Writes the gates of ladders of one kind. `key` is the value for ladder `l`."""
+    shared = all(np.array_equal(ladder.keys, ladders[0].keys) for ladder in ladders)
+    keys = np.concatenate([ladder.keys for ladder in ladders[: 1 if shared else None]])
+    kind, gate, rungs = narrowest(keys), layout.kind, layout.rungs
+    count = code.table(f"{name}_count", [len(ladder.keys) for ladder in ladders])
+    body = [f"const int32_t key = {key};", f"const int count = {count('l')};"]
+    opened = f"(({gate})1 << {layout.target_bits})" if rungs > 1 else "-1"
+    write = ["gate[0] = open;", f"gate[1] = ({gate})~open;", "gate += 2;"]
+
+    def rung(index: str) -> str:
+        return f"(int32_t){stored(kind, f'rungs[{index}]')}"
+
+    if ladders[0].equals:
+        is_open = f"const {gate} open = ({gate})(key == {rung('r')} ? {opened} : 0);"
+        body.append(loop("r", "count", [is_open, *write]))
+    else:
+        body.append("int rank = 0;")
+        if halves([len(ladder.keys) for ladder in ladders]):
+            halve = f"if (key > {rung('half')}) rank = half + 1; else top = half;"
+            middle = "const int half = (int)((unsigned)(rank + top) >> 1);"
+            body.append(block("for (int top = count; rank < top;)", [middle, halve]))
+        else:
+            body.append(f"while (rank < count && key > {rung('rank')}) ++rank;")
+        if any(routes := [ladder.route for ladder in ladders]):
+            body.append(f"if (key == INT32_MIN) rank = {code.table(f'{name}_route', routes)('l')};")
+        size = 8 * layout.test_bytes
+        wide = "int32_t" if len(keys) << size < 2**31 else "int64_t"
+        body.append(f"{wide} rest = ({wide})rank << {layout.target_bits};")
+        body.append(f"{gate}* const end = gate + (unsigned)(count + {rungs - 1}) / {rungs} * 2;")
+        full = 2**size - 1
+        is_open = f"const {gate} open = ({gate})(rest < 0 ? 0 : rest > {full} ? {full} : rest);"
+        body.append(block("do", [is_open, *write, f"rest -= {2**size};"]) + " while (gate != end);")
+    start = f"const {kind}_t* rungs = {code.array(f'{name}_rungs', keys, kind)};"
+    ladder_loop = loop("l", len(ladders), body if shared else [*body, "rungs += count;"])
+    return block("", [start, ladder_loop]).lstrip()
+
+
+def _program(lowered: Lowered, layout: Layout, leaves: Leaves) -> bytes:
+    program, first = bytearray(), 0
+    for tree, branches in zip(lowered.forest.trees, lowered.trees, strict=True):
+        for at, (rung, when, target) in enumerate(branches):
+            gate = place = 0
+            if rung is not None:
+                each = 1 if lowered.ladders[rung[0]].equals else layout.rungs
+                number, place = divmod(rung[1], each)
+                gate = layout.gates[rung[0]] + 2 * number + (not when)
+                place = place if when else layout.rungs - 1 - place
+            if target >= 0:
+                target -= at + 1
+            else:
+                target = int(leaves.values[first + ~target, 0]) if layout.direct else ~target
+                target += layout.skips
+            program += gate.to_bytes(layout.gate_bytes, "little")
+            program += (place << layout.target_bits | target).to_bytes(layout.test_bytes, "little")
+        first += len(tree.leaves)
+    return bytes(program)
+
+
+def _walk(code: Code, name: str, lowered: Lowered, layout: Layout, leaves: Leaves) -> str:
+    trees, size = lowered.forest.trees, layout.gate_bytes + layout.test_bytes
+    word = "uint32_t" if max(layout.gate_bytes, layout.test_bytes) > 2 else "unsigned"
+
+    def field(start: int, count: int) -> str:
+        parts = (f"({word}){stored('uint8', f'at[{start + k}]')}" for k in range(count))
+        return " | ".join(f"{part} << {8 * k}" if k else part for k, part in enumerate(parts))
+
+    def taken(start: int) -> list[str]:
+        test, gate = (
+            field(start + layout.gate_bytes, layout.test_bytes),
+            field(start, layout.gate_bytes),
+        )
+        return [f"target = {test};", f"if (gates[{gate}] > target)"]
+
+    step = []
+    for start in range(0, _BRANCHES_PER_STEP * size, size):
+        read, test = taken(start)
+        jump = [f"target &= {2**layout.target_bits - 1}u;", f"if (target >= {layout.skips}) break;"]
+        step += [
+            read,
+            block(test, [*jump, f"at += target * {size} + {start + size};", "continue;"]),
+        ]
+    step.append(f"at += {_BRANCHES_PER_STEP * size};")
+    scale = code.table(f"{name}_scale", [tree.scale for tree in trees], "uint32_t")
+    length = code.table(f"{name}_length", [size * len(tree) for tree in lowered.trees])
+    each = ["const uint8_t* at = tree;", f"{word} target;", block("for (;;)", step)]
+    each += [f"tree += {length('t')};", f"const uint32_t scale = {scale('t')};"]
+    program = np.frombuffer(_program(lowered, layout, leaves), np.uint8)
+    body = [f"const uint8_t* tree = {code.array(f'{name}_branches', program, 'uint8')};"]
+    if layout.direct:
+        bias = literal(-layout.skips * sum(tree.scale for tree in trees), "uint32")
+        body += [
+            f"uint32_t sum = {bias};",
+            loop("t", len(trees), [*each, "sum += target * scale;"]),
+        ]
+        body.append("sums[0] = sum;")
+    else:
+        count = code.table(f"{name}_leaf_count", [len(tree.leaves) for tree in trees])
+        each += ["const int leaf = first + (int)target;", f"first += {count('t')};"]
+        body += [
+            f"int first = {-layout.skips};",
+            loop("t", len(trees), [*each, *leaves.addition(code, name)]),
+        ]
+    parameters = f"const {layout.kind}* gates, uint32_t* sums"
+    return code.function(f"{name}_walk", parameters, body, "APART")

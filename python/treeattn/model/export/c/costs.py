@@ -1,0 +1,123 @@
+"""What the default export takes on a Cortex-M3, from floats at GCC's -O2, without a compiler.
+
+The tables' bytes are counted. The other constants come from the disassembly of each loop, and
+benchmarks/costs.py compares the result with measurements.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from treeattn.model.export.c import compact, linear
+from treeattn.model.export.c.code import Code
+from treeattn.model.export.c.lowering import Branch, Ladder, Lowered, lower
+from treeattn.model.export.c.stages import passed_values, scores_body
+from treeattn.model.export.c.values import FLOATS, PASSED, Values
+from treeattn.model.forest import Linear, Task
+from treeattn.model.stages import Network, Pool, Shape, Stage
+
+_SOFT_DOUBLE = 1700  # bytes of the library, which a regression's `predict` links
+
+
+class Costs(NamedTuple):
+    flash: int  # bytes of code and constants
+    ram: int  # bytes, all on the stack
+    instructions: int  # the mean of a prediction
+
+    def __str__(self) -> str:
+        return (
+            f"about {self.flash:,} bytes of flash, {self.ram:,} of RAM and "
+            f"{self.instructions:,} instructions on a Cortex-M3"
+        )
+
+
+def costs(network: Network) -> Costs:
+    code, outputs = Code(), len(network.unit)
+    scores_body(code, network, FLOATS, compact.forest_function)
+    parts = np.array(
+        [
+            _stage(stage, shape, FLOATS if source is None else PASSED, network.forest is None)
+            for stage, source, shape in network.sources()
+        ]
+    )
+    regression = network.task is Task.VALUES
+    flash = code.data_bytes + parts[:, 0].sum() + 40 + _SOFT_DOUBLE * regression
+    ram = parts[:, 1].max() + 4 * (passed_values(network) + outputs) + 12
+    instructions = parts[:, 2].sum() + outputs * (200 if regression else 7) + 10
+    return Costs(round(flash), round(ram), round(instructions))
+
+
+def _cost(flash: float = 0, ram: float = 0, instructions: float = 0) -> np.ndarray:
+    return np.array([flash, ram, instructions], float)
+
+
+def _stage(stage: Stage, shape: Shape, values: Values, staged: bool) -> np.ndarray:
+    operation, target, (down, across) = stage.operation, stage.target(shape), stage.axes(shape)
+    taps, once = down.size * across.size, _cost()
+    if isinstance(operation, Pool):
+        each = _cost(60, 0, taps * (10 + 7 * shape.channels))
+    elif isinstance(operation, Linear):
+        inputs, places = len(operation.columns), shape.height * shape.width
+        once = _levels(operation, values) * [1, places, places]
+        each = _sums(operation)
+        if stage.window is not None:
+            each += _cost(100, taps * inputs, taps * (12 + 3 * inputs))
+    else:
+        each = _forest(lower(operation, values, np.arange(operation.n_columns)))
+        if stage.window is not None:
+            each += _cost(100, 4 * operation.n_columns, taps * (12 + 6 * shape.channels))
+    if staged:
+        each += _cost(70, 4 * target.channels + 50, 15 + 4 * target.channels)
+    return once + each * [1, 1, target.height * target.width]
+
+
+def _levels(weighed: Linear, values: Values) -> np.ndarray:
+    inputs = len(weighed.columns)
+    return _cost(190, inputs, 33 * inputs) if values.of_floats else _cost(90, inputs, 19 * inputs)
+
+
+def _sums(weighed: Linear) -> np.ndarray:
+    (outputs, terms), (_, passes, count) = weighed.weights.shape, linear.packing(weighed)
+    instructions = passes * (terms * (4 + 2 * count) + 14) + 7 * outputs
+    return _cost(90 + 16 * count, 36, instructions)
+
+
+def _forest(lowered: Lowered) -> np.ndarray:
+    layout, leaves, projection = *compact.plan(lowered), lowered.forest.projection
+    gates = layout.gates[-1] * layout.test_bytes
+    total = _cost(230, gates + 4 * leaves.n_sums + 50, 40 + 14 * len(leaves.base))
+    if projection is not None:
+        total += _levels(projection, lowered.values) + _sums(projection)
+        total += _cost(0, 4 * len(projection.bias))
+    kinds: dict[tuple[bool, bool], list[int]] = {}
+    for ladder in lowered.ladders:
+        kinds.setdefault((ladder.equals, lowered.on_column(ladder)), []).append(len(ladder.keys))
+    for (equals, on_column), lengths in kinds.items():
+        counts, key = np.array(lengths), 6 * (on_column and lowered.values.of_floats)
+        if equals:
+            total += _cost(100, 0, (12 + key + 9 * counts).sum())
+            continue
+        search = 8 * np.log2(counts + 1) if compact.halves(lengths) else 3 * counts + 4
+        total += _cost(140, 0, (17 + key + search + 8 * np.ceil(counts / layout.rungs)).sum())
+    at_leaf = 10 if layout.direct else 20 + 4.5 * leaves.n_sums
+    if not layout.direct:
+        total += _cost(200 + 14 * min(leaves.n_sums, 16), 20)
+    each = 5.7 + (layout.gate_bytes + layout.test_bytes > 2)
+    walks = sum(_walk(tree, lowered.ladders, each) + at_leaf for tree in lowered.trees)
+    return total + _cost(0, 0, walks)
+
+
+def _walk(branches: list[Branch], ladders: list[Ladder], each: int) -> float:
+    """A model holds no rows, so each rank of a ladder is taken to be equally likely."""
+    reach, instructions = [1.0] + [0.0] * len(branches), 0.0
+    for at, (rung, when, target) in enumerate(branches):
+        taken = 1.0
+        if rung is not None:
+            count = len(ladders[rung[0]].keys)
+            holds = (1 if ladders[rung[0]].equals else count - rung[1]) / (count + 1)
+            taken = holds if when else 1 - holds
+        instructions += reach[at] * (each + taken * (6 if target >= 0 else 3) + (1 - taken) * 0.5)
+        reach[at + 1] += reach[at] * (1 - taken)
+        if target >= 0:
+            reach[target] += reach[at] * taken
+    return instructions
