@@ -465,3 +465,15 @@ else:
     os.wait()
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "9\n"
+
+
+@pytest.mark.parametrize(("size", "time"), [(None, 700), (150, 5000), (2000, 1200)])
+def test_a_model_keeps_to_both_budgets(size, time):
+    rows = np.random.default_rng(0).normal(size=(600, 5))
+    y = (rows[:, 0] + rows[:, 1] * rows[:, 2] > 0).astype(int)
+    fitted = Classifier(size, max_instructions=time, effort=0.2, random_state=0).fit(rows, y)
+    assert fitted.model_.costs().instructions <= time
+    assert fitted.model_.nbytes <= (size or np.inf)
+    assert fitted.score(rows, y) > 0.75
+    with pytest.raises(ValueError, match="max_instructions is 5, but the smallest"):
+        fitted.set_params(max_instructions=5).fit(rows, y)

@@ -10,7 +10,7 @@ USED := main.cpp HardwareSerial.cpp HardwareSerial0.cpp Print.cpp Stream.cpp abi
 
 wine.elf: $(HERE)wine/wine.ino model.h
 	avr-g++ $(FLAGS) -std=gnu++11 -Wall -Wextra -Werror -x c++ -c $< -o wine.o
-	avr-gcc $(FLAGS) -w -Wl,--gc-sections wine.o $(addprefix $(CORE)/,$(USED)) -o $@
+	avr-gcc $(FLAGS) -std=gnu++11 -w -Wl,--gc-sections wine.o $(addprefix $(CORE)/,$(USED)) -o $@
 	avr-size $@
 
 model.h:

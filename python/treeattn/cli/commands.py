@@ -49,6 +49,12 @@ def treeattn() -> None:
     help="By default, words and a few whole numbers are classes.",
 )
 @click.option("--max-bytes", type=byte_count, metavar="N", help="The largest size: 4096, or 4K.")
+@click.option(
+    "--max-instructions",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The most that a prediction takes on a Cortex-M3, on average.",
+)
 @click.option("--valid", type=INPUT, multiple=True, help="Validate on this file. Repeatable.")
 @click.option("--group", metavar="COLUMN", help="Hold out whole groups of rows for validation.")
 @click.option("--weight", metavar="COLUMN", help="Each row's weight.")

@@ -19,6 +19,7 @@ from treeattn.text import count, listing
 from treeattn.train.history import History
 
 _TABLE_OPTIONS = (
+    "max_instructions",
     "target",
     "task",
     "group",
@@ -38,6 +39,7 @@ class Request:
     target: str | None
     task: str | None
     max_bytes: int | None
+    max_instructions: int | None
     valid: tuple[Path, ...]
     group: str | None
     weight: str | None
@@ -109,6 +111,7 @@ def _fit_tables(request: Request) -> tuple[Model, History, str]:
     learner = "TreeAttentionClassifier" if train.classify else "TreeAttentionRegressor"
     estimator = getattr(treeattn, learner)(
         max_bytes=request.max_bytes,
+        max_instructions=request.max_instructions,
         projections="auto" if request.projections is None else request.projections,
         effort=request.effort,
         random_state=request.seed,

@@ -1,4 +1,4 @@
-"""What a plan will take in bytes and in work, before it is run.
+"""What a plan will take in bytes, in instructions and in work, before it is run.
 
 Nothing here reads a clock, so the same seed gives the same model on a slow machine and a fast one.
 """
@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from treeattn.hardening.trees import settled
-from treeattn.model import Forest, nbytes
+from treeattn.model import Forest, Model, nbytes
 from treeattn.model.forest import complete_trees
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.plan import TrainingPlan
@@ -21,7 +21,14 @@ def tree_bits(plan: TrainingPlan, data: Dataset) -> float:
 
 
 def forest_bytes(plan: TrainingPlan, data: Dataset) -> int:
-    """The size of a random forest of this shape."""
+    return nbytes(_random_forest(plan, data))
+
+
+def forest_instructions(plan: TrainingPlan, data: Dataset) -> int:
+    return Model(_random_forest(plan, data)).costs().instructions
+
+
+def _random_forest(plan: TrainingPlan, data: Dataset) -> Forest:
     draw = np.random.default_rng(0).integers
     slots = (plan.trees, 2**plan.depth - 1, plan.slots)
     levels = draw(2**plan.leaf_bits, size=(plan.trees, 2**plan.depth, data.outputs))
@@ -38,7 +45,7 @@ def forest_bytes(plan: TrainingPlan, data: Dataset) -> int:
     )
     conditions, bias = plan.conditions(data.columns), np.zeros(data.outputs, np.int32)
     parts = (conditions, trees, bias, unit, origin, projection if shape[0] else None)
-    return nbytes(settled(Forest(data.task, data.columns, *parts)))
+    return settled(Forest(data.task, data.columns, *parts))
 
 
 def step_work(plan: TrainingPlan, data: Dataset) -> float:

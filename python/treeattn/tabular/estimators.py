@@ -41,6 +41,8 @@ class _Estimator(BaseEstimator):
     """
     Args:
         max_bytes: a ceiling on `model_.nbytes`. Without one, validation decides the size.
+        max_instructions: a ceiling on `model_.costs().instructions`, which estimates a
+            prediction's mean instructions on a Cortex-M3.
         projections: how many learned mixes of the columns the trees may read. With "auto" they are
             kept where validation prefers them; 0 gives rules on the raw columns.
         effort: multiplies the training time, which allows more steps and larger forests.
@@ -61,6 +63,7 @@ class _Estimator(BaseEstimator):
         self,
         max_bytes: int | None = None,
         *,
+        max_instructions: int | None = None,
         projections: int | str = "auto",
         effort: float = 1.0,
         random_state: Any = None,
@@ -68,6 +71,7 @@ class _Estimator(BaseEstimator):
         verbose: bool = False,
     ) -> None:
         self.max_bytes = max_bytes
+        self.max_instructions = max_instructions
         self.projections = projections
         self.effort = effort
         self.random_state = random_state
@@ -118,7 +122,8 @@ class _Estimator(BaseEstimator):
         if eval_set is not None:
             valid = self._given(eval_set, data, schema, coding)
 
-        budget = Budget(None if self.max_bytes is None else int(self.max_bytes), coding.restore)
+        size, time = (n if n is None else int(n) for n in (self.max_bytes, self.max_instructions))
+        budget = Budget(size, time, coding.restore)
         with plain_modes(settings.device.type):
             result = Search(data, len(split.train), valid, budget, settings).result()
         columns = tuple(
@@ -146,8 +151,9 @@ class _Estimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def _settings(self) -> Settings:
-        if self.max_bytes is not None and not _whole(self.max_bytes, 0, math.inf):
-            self._refuse("max_bytes", "None or a whole number of bytes")
+        for unit, most in (("bytes", self.max_bytes), ("instructions", self.max_instructions)):
+            if most is not None and not _whole(most, 0, math.inf):
+                self._refuse(f"max_{unit}", f"None or a whole number of {unit}")
         if self.projections != "auto" and not _whole(self.projections, 0, MAX_PROJECTIONS):
             self._refuse("projections", f"'auto' or a whole number from 0 to {MAX_PROJECTIONS}")
         if not (isinstance(self.effort, Real) and 0 < float(self.effort) <= MAX_EFFORT):

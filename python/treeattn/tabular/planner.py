@@ -1,12 +1,20 @@
 """Plans that suit the size of the table, the budget and the work allowed."""
 
 import math
+from bisect import bisect
 from dataclasses import replace
 
 import numpy as np
 
 from treeattn.model import Linear, Task
-from treeattn.tabular.costs import forest_bytes, polish_work, step_work, tree_bits
+from treeattn.tabular.budget import Budget
+from treeattn.tabular.costs import (
+    forest_bytes,
+    forest_instructions,
+    polish_work,
+    step_work,
+    tree_bits,
+)
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.encoder import BinMapper
 from treeattn.tabular.plan import TrainingPlan
@@ -35,6 +43,9 @@ _WIDE_COLUMNS = 32  # beyond this, one column says little, so a node gets a four
 _PROJECTION_SHARE = 4  # projections take at most one in this many bytes
 _BYTES_PER_CONDITION = 8  # of the budget; each one in use takes about 10 bits
 
+_INSTRUCTIONS_PER_CONDITION = 16  # of the budget; ranking the columns takes about a quarter
+_PROJECTION_TIME = 0.6  # the most of the instructions that projections take
+
 # Tuned likewise: for values, for several logits, and for one.
 _LEAF_DECAY = {"values": 0.15, "many": 0.3, "one": 0.6}
 _CHOICE_DECAY, _RATE = 0.02, 0.03  # the rate is that of the leaves and the projections
@@ -46,12 +57,13 @@ class Planner:
         data: Dataset,
         bins: BinMapper,
         inputs: Linear,
-        max_bytes: int | None,
+        budget: Budget,
         projections: int | None,
         effort: float,
     ) -> None:
         self.data, self.bins, self.inputs = data, bins, inputs
-        self.max_bytes, self.projections, self.effort = max_bytes, projections, effort
+        self.max_bytes, self.max_instructions = budget.max_bytes, budget.max_instructions
+        self.projections, self.effort = projections, effort
         cells = len(data) * data.columns
         self.work = effort * _WORK * float(np.clip(cells / _LARGE_CELLS, 1, _MAX_SCALING)) ** 0.5
         self.work *= min(1, len(data) / _SMALL_ROWS)
@@ -84,6 +96,8 @@ class Planner:
         enough = max(least, min(self.effort, 4) * _FINAL_STEPS * math.sqrt(len(self.data)))
         steps = self.work / step_work(plan, self.data)
         room = math.inf if self.max_bytes is None else self.max_bytes / (node_bytes * plan.nodes)
+        if self.max_instructions is not None:
+            room = min(room, self.max_instructions / forest_instructions(plan, self.data))
         alone = alone or bool(self.projections)  # each member would learn as many of its own
         members = 1 if alone else int(max(min(steps / enough, room, _MAX_MEMBERS), 1))
         steps = np.clip(steps / members, least, enough * (_GROWN_STEPS if growth > 1 else 1))
@@ -117,6 +131,9 @@ class Planner:
             conditions = max(conditions, 512 - count * cuts)
         if self.max_bytes is not None:
             conditions = min(conditions, max(self.max_bytes // _BYTES_PER_CONDITION, 16))
+        if self.max_instructions is not None:
+            most = self.max_instructions // _INSTRUCTIONS_PER_CONDITION
+            conditions = min(conditions, max(most, 16))
         return TrainingPlan(
             encoder=self.bins.encoder(conditions),
             inputs=self.inputs,
@@ -133,15 +150,28 @@ class Planner:
         return int(np.clip(9 - math.log2(max(len(self.inputs.columns), 1)) * 0.9, 3, 7))
 
     def _affordable_projections(self) -> int:
-        """How many fit their share, at 16 bits for each input and projection beside the weights."""
-        if self.max_bytes is None:
-            return 2**16
-        width = len(self.inputs.columns)
-        return (8 * self.max_bytes // _PROJECTION_SHARE - 16 * width - 160) // (
-            width * self._weight_bits() + 16
-        )
+        """How many fit their shares of the budgets."""
+        width, most = len(self.inputs.columns), 2**16
+        if self.max_bytes is not None:  # 16 bits for each input and projection, beside the weights
+            bits = 8 * self.max_bytes // _PROJECTION_SHARE - 16 * width - 160
+            most = bits // (width * self._weight_bits() + 16)
+        if self.max_instructions is not None:  # to round each input, then to weigh and to rank
+            time = _PROJECTION_TIME * self.max_instructions - 33 * width
+            most = min(most, int(time // (3 * width + 75)))
+        return most
 
     def _within_budget(self, projected: bool, nodes: int) -> TrainingPlan:
+        plan = self._within_bytes(projected, nodes)
+        if self.max_instructions is None:
+            return plan
+        most = self.max_instructions
+
+        def time(trees: int) -> int:
+            return forest_instructions(replace(plan, trees=trees), self.data)
+
+        return replace(plan, trees=max(bisect(range(1, plan.trees + 1), most, key=time), 1))
+
+    def _within_bytes(self, projected: bool, nodes: int) -> TrainingPlan:
         plan = self._shape(projected, nodes)
         if self.max_bytes is None or forest_bytes(plan, self.data) <= self.max_bytes:
             return plan

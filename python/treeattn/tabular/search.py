@@ -73,11 +73,7 @@ class Search:
     ) -> None:
         self.data, self.n_train, self.valid = data, n_train, valid
         self.budget, self.settings = budget, settings
-        if budget.excess(smallest := data.constant_forest()) > 0:
-            raise ValueError(
-                f"max_bytes is {budget.max_bytes}, but the smallest model of this table takes "
-                f"{budget.size(smallest)} bytes"
-            )
+        budget.check(smallest := data.constant_forest())
         self.solved = _SOLVED * max(evaluate(smallest, data).error, 1e-12)
         sample = data[:n_train][: max(2000, min(3_000_000 // data.columns, 60_000))]
         rows, target = sample.rows, sample.target
@@ -87,7 +83,7 @@ class Search:
         self.medians, self.varying = [c.stand_in for c in bins.columns], set(bins.ranking())
         numbers = [column for column in bins.ranking() if not data.categorical[column]]
         inputs = projection_inputs(rows, numbers if settings.projections != 0 else [])
-        limits = (budget.max_bytes, settings.projections, settings.effort)
+        limits = (budget, settings.projections, settings.effort)
         self.planner = Planner(data, bins, inputs, *limits)
 
     def result(self) -> Result:

@@ -102,12 +102,12 @@ def _forest(lowered: Lowered) -> np.ndarray:
     at_leaf = 10 if layout.direct else 20 + 4.5 * leaves.n_sums
     if not layout.direct:
         total += _cost(200 + 14 * min(leaves.n_sums, 16), 20)
-    each = 5.7 + (layout.gate_bytes + layout.test_bytes > 2)
+    each = 6 + (layout.gate_bytes + layout.test_bytes > 2)
     walks = sum(_walk(tree, lowered.ladders, each) + at_leaf for tree in lowered.trees)
     return total + _cost(0, 0, walks)
 
 
-def _walk(branches: list[Branch], ladders: list[Ladder], each: int) -> float:
+def _walk(branches: list[Branch], ladders: list[Ladder], each: float) -> float:
     """A model holds no rows, so each rank of a ladder is taken to be equally likely."""
     reach, instructions = [1.0] + [0.0] * len(branches), 0.0
     for at, (rung, when, target) in enumerate(branches):
