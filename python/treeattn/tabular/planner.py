@@ -43,8 +43,7 @@ _WIDE_COLUMNS = 32  # beyond this, one column says little, so a node gets a four
 _PROJECTION_SHARE = 4  # projections take at most one in this many bytes
 _BYTES_PER_CONDITION = 8  # of the budget; each one in use takes about 10 bits
 
-_INSTRUCTIONS_PER_CONDITION = 16  # of the budget; ranking the columns takes about a quarter
-_PROJECTION_TIME = 0.6  # the most of the instructions that projections take
+_RANKING_TIME, _PROJECTION_TIME = 0.35, 0.6  # the most of the instructions that each may take
 
 # Tuned likewise: for values, for several logits, and for one.
 _LEAF_DECAY = {"values": 0.15, "many": 0.3, "one": 0.6}
@@ -132,8 +131,8 @@ class Planner:
         if self.max_bytes is not None:
             conditions = min(conditions, max(self.max_bytes // _BYTES_PER_CONDITION, 16))
         if self.max_instructions is not None:
-            most = self.max_instructions // _INSTRUCTIONS_PER_CONDITION
-            conditions = min(conditions, max(most, 16))
+            time = _RANKING_TIME * self.max_instructions
+            conditions = max(bisect(range(1, conditions + 1), time, key=self._ranking_time), 4)
         return TrainingPlan(
             encoder=self.bins.encoder(conditions),
             inputs=self.inputs,
@@ -145,6 +144,10 @@ class Planner:
             slots=4 if self.data.columns > _WIDE_COLUMNS else 2 if outputs > 2 and depth < 4 else 3,
             leaf_bits=4 if outputs == 1 or not thrifty else 3 if outputs < 5 else 2,
         )
+
+    def _ranking_time(self, conditions: int) -> int:
+        """About the instructions that the columns take before any tree is walked."""
+        return 38 * len({g.column for g in self.bins.encoder(conditions).groups}) + 3 * conditions
 
     def _weight_bits(self) -> int:
         return int(np.clip(9 - math.log2(max(len(self.inputs.columns), 1)) * 0.9, 3, 7))
