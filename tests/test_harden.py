@@ -350,3 +350,13 @@ def test_a_frame_as_the_sample_names_the_columns():
 def test_a_sample_that_would_give_a_wrong_model_is_refused(sample, cause):
     with pytest.raises(ValueError, match=cause):
         harden(S(nn.Linear(6, 3), nn.ReLU()).double(), sample)
+
+
+def test_a_head_takes_the_ranges_of_every_place_of_the_map_before_it():
+    x, y = shapes()
+    x[:, :, :2, :2] = 0
+    torch.manual_seed(0)
+    head = S(nn.Linear(18, 4), Thresholds(4, 2), trees(8, 3, "classes"))
+    network = S(nn.Conv2d(1, 2, 2, 2), nn.Flatten(), head)
+    treeattn.fit(network, x, y, steps=150, progress=False)
+    assert agreement(harden(network), harden_network(network), x) > 0.97

@@ -218,8 +218,10 @@ class Builder:
         divisor = np.where(self.unit == 0, 1, self.unit).reshape(self.shape.channels, -1)
         real = layer.ranges.reshape(len(layer.ranges), self.shape.channels, -1)
         stored = np.sort((real - self.origin.reshape(divisor.shape)) / divisor, 0)
-        in_full = len(stored) > 5
-        ranges = clamped_ranges(weight, stored, self.worst) if in_full else stored[..., 0]
+        if in_full := len(stored) > 5:
+            ranges = clamped_ranges(weight, stored, self.worst)
+        else:
+            ranges = np.vstack([stored[:1].min(2), stored[1:4].mean(2), stored[4:].max(2)])
         padded = (
             layer.window is not None and (inside(layer.window, self.shape) < weight.shape[1]).any()
         )
