@@ -15,7 +15,7 @@ from treeattn.model.export.c.code import Code, block, literal, loop, narrowest, 
 from treeattn.model.export.c.lowering import Ladder, Lowered
 
 _MOST_UNROLLED = 16  # words of sums, beyond which adding a leaf is a loop
-_BRANCHES_PER_STEP = 3  # of the loop, as long as a usual chain
+_BRANCHES_PER_STEP = 4  # of the loop; more gain next to nothing
 _MOST_IN_REGISTERS = 3  # words of sums, beside what the loop needs
 _MOST_SCANNED = 12  # rungs; halving is faster on longer ladders
 
@@ -46,6 +46,9 @@ def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     """A function from a row to the forest's scores."""
     layout, leaves = plan(lowered)
     sums = f"uint32_t sums[{leaves.n_sums}] = {{0}};"
+    if leaves.n_sums <= _MOST_UNROLLED:  # an initialiser would call a slow memset
+        zeros = "".join(f"\nsums[{w}] = 0;" for w in range(leaves.n_sums))
+        sums = f"uint32_t sums[{leaves.n_sums}];{zeros}"
     body = [f"{layout.kind} gates[{layout.gates[-1]}];", sums]
     if lowered.trees:
         body.append(f"{_gates(code, name, lowered, layout)}(row, gates);")
@@ -164,6 +167,11 @@ def _climb(code: Code, name: str, ladders: list[Ladder], key: str, layout: Layou
     """Writes the gates of ladders of one kind. `key` is the value for ladder `l`."""
     shared = all(np.array_equal(ladder.keys, ladders[0].keys) for ladder in ladders)
     keys = np.concatenate([ladder.keys for ladder in ladders[: 1 if shared else None]])
+    # Where many columns share thresholds, a rung is the one-byte number of its key.
+    distinct, numbers = np.unique(keys, return_inverse=True)
+    numbered = len(distinct) <= min(256, len(keys) // 3) and len(distinct) > 1 and narrowest(keys) == "int32"
+    key_of = code.table(f"{name}_keys", distinct, "int32_t") if numbered else "(int32_t){}".format
+    keys = numbers if numbered else keys
     kind, gate, rungs = narrowest(keys), layout.kind, layout.rungs
     count = code.table(f"{name}_count", [len(ladder.keys) for ladder in ladders])
     body = [f"const int32_t key = {key};", f"const int count = {count('l')};"]
@@ -171,7 +179,7 @@ def _climb(code: Code, name: str, ladders: list[Ladder], key: str, layout: Layou
     write = ["gate[0] = open;", f"gate[1] = ({gate})~open;", "gate += 2;"]
 
     def rung(index: str) -> str:
-        return f"(int32_t){stored(kind, f'rungs[{index}]')}"
+        return key_of(stored(kind, f"rungs[{index}]"))
 
     if ladders[0].equals:
         is_open = f"const {gate} open = ({gate})(key == {rung('r')} ? {opened} : 0);"
@@ -183,16 +191,20 @@ def _climb(code: Code, name: str, ladders: list[Ladder], key: str, layout: Layou
             middle = "const int half = (int)((unsigned)(rank + top) >> 1);"
             body.append(block("for (int top = count; rank < top;)", [middle, halve]))
         else:
-            body.append(f"while (rank < count && key > {rung('rank')}) ++rank;")
+            scan = f"if (key <= {rung('rank')}) break;"
+            body.append(block("do", [scan]) + " while (++rank != count);")
         if any(routes := [ladder.route for ladder in ladders]):
             body.append(f"if (key == INT32_MIN) rank = {code.table(f'{name}_route', routes)('l')};")
         size = 8 * layout.test_bytes
         wide = "int32_t" if len(keys) << size < 2**31 else "int64_t"
         body.append(f"{wide} rest = ({wide})rank << {layout.target_bits};")
-        body.append(f"{gate}* const end = gate + (unsigned)(count + {rungs - 1}) / {rungs} * 2;")
         full = 2**size - 1
         is_open = f"const {gate} open = ({gate})(rest < 0 ? 0 : rest > {full} ? {full} : rest);"
-        body.append(block("do", [is_open, *write, f"rest -= {2**size};"]) + " while (gate != end);")
+        if max(len(ladder.keys) for ladder in ladders) <= rungs:
+            body += [is_open, *write]
+        else:
+            more = [f"if ((left -= {rungs}) <= 0) break;", f"rest -= {2**size};"]
+            body.append(block("for (int left = count;;)", [is_open, *write, *more]))
     start = f"const {kind}_t* rungs = {code.array(f'{name}_rungs', keys, kind)};"
     ladder_loop = loop("l", len(ladders), body if shared else [*body, "rungs += count;"])
     return block("", [start, ladder_loop]).lstrip()

@@ -97,11 +97,13 @@ def _forest(lowered: Lowered) -> np.ndarray:
         if equals:
             total += _cost(100, 0, (12 + key + 9 * counts).sum())
             continue
-        search = 8 * np.log2(counts + 1) if compact.halves(lengths) else 3 * counts + 4
-        total += _cost(140, 0, (17 + key + search + 8 * np.ceil(counts / layout.rungs)).sum())
+        search = 8 * np.log2(counts + 1) if compact.halves(lengths) else 2.5 * counts + 4
+        blocks = np.ceil(counts / layout.rungs)
+        writing = 5 + 10 * blocks if blocks.max() > 1 else 6
+        total += _cost(140, 0, (9 + key + search + writing).sum())
     at_leaf = 10 if layout.direct else 20 + 4.5 * leaves.n_sums
     if not layout.direct:
-        total += _cost(200 + 14 * min(leaves.n_sums, 16), 20)
+        total += _cost(90 + 14 * min(leaves.n_sums, 16), 20)
     each = 6 + (layout.gate_bytes + layout.test_bytes > 2)
     walks = sum(_walk(tree, lowered.ladders, each) + at_leaf for tree in lowered.trees)
     return total + _cost(0, 0, walks)

@@ -16,7 +16,7 @@ from treeattn.model.forest import Linear
 _TREES_PER_FUNCTION = 6  # as many leaves as stay in registers until they are added
 _BRANCHES_PER_FUNCTION = 200  # for one output; longer functions are slow to compile
 _WORDS_PER_PASS = 6  # the projections' sums that stay in registers
-_BRANCHES_FOR_RANK = 8  # a column that fewer read is not worth ranking first
+_BRANCHES_FOR_RANK = 12  # a column that fewer read is not worth ranking first
 
 _ROUGH_KEY = """\
 // Ordered like the floats from zero up, with NaN and negative numbers below those.
@@ -38,7 +38,8 @@ def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     n_words = lanes.words(len(bias))
 
     facts = _Facts(code, name, lowered)
-    body = [f"uint32_t sums[{n_words}] = {{0}};", *facts.preparation]
+    body = [f"uint32_t sums[{n_words}];", *facts.preparation]
+    body += [f"sums[{w}] = 0;" for w in range(n_words)]  # an initialiser would call memset
     most = max(map(len, lowered.trees), default=1)
     size = _TREES_PER_FUNCTION if n_words > 1 else max(1, _BRANCHES_PER_FUNCTION // most)
     for first in range(0, len(packed), size):
