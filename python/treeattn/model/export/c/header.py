@@ -38,7 +38,7 @@ _TEMPLATE = """\
 #endif
 #endif
 #if defined({NAME}_IMPLEMENTATION) || defined({NAME}_EXTERN)
-#define {NAME}_API TREEATTN_EXTERN
+#define {NAME}_API TREEATTN_LINKAGE
 #else
 #define {NAME}_API TREEATTN_INLINE
 #endif
@@ -79,9 +79,9 @@ _PORTABILITY = """
 #define TREEATTN_SMALL static
 #endif
 #ifdef __cplusplus
-#define TREEATTN_EXTERN extern "C"
+#define TREEATTN_LINKAGE extern "C"
 #else
-#define TREEATTN_EXTERN extern
+#define TREEATTN_LINKAGE extern
 #endif
 #endif
 """
