@@ -317,3 +317,11 @@ def test_a_model_without_names_never_reads_the_target_as_an_input(on):
     kept = on("predict", table, "--keep label").out.splitlines()[1:]
     assert [len(set(line.split(","))) for line in kept] == [1] * 10
     assert "--keep or --target" in on("predict", table).err
+
+
+def test_export_takes_the_form_and_the_input_and_reports_the_costs(cli, folder):
+    assert str(Model.load("m.tam").costs()) in cli("export m.tam -o m.h").out
+    assert cli("export m.tam -o m.h --unroll --input int16").status == 0
+    written = (folder / "m.h").read_text("utf-8")
+    Model.load("m.tam").export("m.h", unroll=True, input="int16")
+    assert written == (folder / "m.h").read_text("utf-8")

@@ -169,7 +169,11 @@ def _climb(code: Code, name: str, ladders: list[Ladder], key: str, layout: Layou
     keys = np.concatenate([ladder.keys for ladder in ladders[: 1 if shared else None]])
     # Where many columns share thresholds, a rung is the one-byte number of its key.
     distinct, numbers = np.unique(keys, return_inverse=True)
-    numbered = len(distinct) <= min(256, len(keys) // 3) and len(distinct) > 1 and narrowest(keys) == "int32"
+    numbered = (
+        len(distinct) <= min(256, len(keys) // 3)
+        and len(distinct) > 1
+        and narrowest(keys) == "int32"
+    )
     key_of = code.table(f"{name}_keys", distinct, "int32_t") if numbered else "(int32_t){}".format
     keys = numbers if numbered else keys
     kind, gate, rungs = narrowest(keys), layout.kind, layout.rungs
