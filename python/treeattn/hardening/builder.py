@@ -132,7 +132,7 @@ class Builder:
         if layer is not None and layer.window is None:
             rounded, self.waiting = self._rounded(layer, spread), None
             linear, unit = for_thresholds(rounded, spread)
-            most = rounded.bound[:, None] + 1
+            most = rounded.linear.reach[:, None] + 1
             least = (np.floor((cuts - rounded.origin[:, None]) / rounded.unit[:, None]) + 1).clip(
                 -most, most
             )
@@ -192,7 +192,7 @@ class Builder:
                 replace(rounded.linear, weights=weights), rounded.unit * coarser, rounded.origin
             )
             bias = bias / coarser
-        bound = rounded.bound + np.abs(bias) + 1
+        bound = rounded.linear.reach + np.abs(bias) + 1
         shift = np.ceil(np.log2(2 * bound / _MAX_PASSED)).clip(min=0)
         shift = np.full_like(shift, shift.max()) if layer.one_unit else shift
         linear = replace(

@@ -23,11 +23,6 @@ class Rounded(NamedTuple):
     unit: Reals
     origin: Reals
 
-    @property
-    def bound(self) -> Reals:
-        """No sum is larger in size."""
-        return 128 * np.abs(self.linear.weights.astype(np.float64)).sum(1)
-
 
 class Grid(NamedTuple):
     """Says that a weight is a whole multiple of its output's `step` times its input's `size`."""
@@ -94,7 +89,7 @@ def round_linear(
 
 def for_thresholds(rounded: Rounded, spread: Reals) -> tuple[Linear, Reals]:
     """With a shift that makes the thresholds on its outputs short numbers; and its new unit."""
-    most = rounded.bound + 1
+    most = rounded.linear.reach + 1
     shift = np.floor(np.log2(np.minimum(spread / rounded.unit, most) / LEVELS))
     shift = np.maximum(shift, np.ceil(np.log2(most)) - 22).clip(min=0)
     return replace(rounded.linear, shift=shift.astype(np.uint8)), rounded.unit * np.exp2(shift)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
 
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
-_FEWEST_ROWS = 8
+_FEWEST_ROWS = 8  # of a sample; the ranges of fewer clamp most real inputs
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 _KINDS = (Thresholds, TreeAttention, nn.Linear, *CONVOLUTIONS, *_NORMS, nn.ReLU, *POOLS, nn.Flatten)
 
@@ -108,11 +109,12 @@ def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn
         raise ValueError("the sample's values are not all finite")
     if any(isinstance(part, (nn.Linear, *CONVOLUTIONS)) for part in parts):
         _check_telling(x, parts)
-    hooks = [  # later layers will get the hard values, which reach further than soft ones
-        part.register_forward_hook(_hard_values)
+    hard = [  # later layers will get the hard values, which reach further than soft ones
+        (part, harden(part).to_torch())
         for part in parts[:-1]
         if isinstance(part, TreeAttention) and part.leaf_kind == "values"
     ]
+    hooks = [part.register_forward_hook(partial(_hard_values, own)) for part, own in hard]
     try:
         return observe(module, [x])
     except RuntimeError as error:
@@ -135,8 +137,8 @@ def _check_telling(x: Tensor, parts: list[nn.Module]) -> None:
         )
 
 
-def _hard_values(layer: nn.Module, inputs: tuple[Tensor], soft: Tensor) -> Tensor:
-    return harden(layer).to_torch().to(soft.device)(inputs[0]).to(soft)
+def _hard_values(hard: nn.Module, _: nn.Module, inputs: tuple[Tensor], soft: Tensor) -> Tensor:
+    return hard.to(soft.device)(inputs[0]).to(soft)
 
 
 class _Walk:
@@ -155,7 +157,7 @@ class _Walk:
         self.row_shape, self.dimensions = self._input_shape()
         row = self.row_shape if self.row_shape and self.dimensions else (self._first_width(),)
         channels, height, width = (row[0], *(1,) * (3 - len(row)), *row[1:])
-        if (first := recorded(parts[0]) if seen is None else seen.get(parts[0])) is not None:
+        if (first := self._known(parts[0])) is not None:
             _check_float32(first)
         self.builder = Builder(Shape(height, width, channels), self.task)
         self.holds = "beliefs" if isinstance(parts[0], TreeAttention) else "reals"
@@ -179,7 +181,7 @@ class _Walk:
             self.builder.copy(
                 self._ranges(self.parts[-1], after=True), self.task is not Task.VALUES
             )
-            self.builder.suits(self.task)
+            self.builder.settle(keep_origin=self.task is Task.VALUES)
         return self.builder.network(self.task)
 
     def _take(self, at: int, part: Any) -> None:
@@ -279,9 +281,11 @@ class _Walk:
                 "only convolutions and pooling may work on part of a row"
             )
 
+    def _known(self, part: nn.Module) -> Observed | None:
+        return recorded(part) if self.seen is None else self.seen.get(part)
+
     def _observed(self, part: nn.Module) -> Observed:
-        observed = recorded(part) if self.seen is None else self.seen.get(part)
-        if observed is None:
+        if (observed := self._known(part)) is None:
             raise ValueError(
                 "the shapes and ranges of the inputs are unknown, since the module is not as fit "
                 "left it; pass some rows as harden(module, sample)"

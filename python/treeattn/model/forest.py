@@ -60,6 +60,11 @@ class Linear:
     activation: Activation = Activation.NONE  # only in a stage of its own, as are gains
     gain: NDArray[np.int16] | None = None  # [I], from 1 to 256
 
+    @property
+    def reach(self) -> NDArray[np.int64]:
+        """No output's sum is larger in size, before its bias."""
+        return 128 * np.abs(self.weights.astype(np.int64)).sum(1)
+
     @classmethod
     def reading(
         cls, columns: np.ndarray, exponent: np.ndarray, offset: np.ndarray, fill: np.ndarray

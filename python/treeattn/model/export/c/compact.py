@@ -243,21 +243,16 @@ def _walk(code: Code, name: str, lowered: Lowered, layout: Layout, leaves: Leave
         parts = (f"({word}){stored('uint8', f'at[{start + k}]')}" for k in range(count))
         return " | ".join(f"{part} << {8 * k}" if k else part for k, part in enumerate(parts))
 
-    def taken(start: int) -> list[str]:
-        test, gate = (
-            field(start + layout.gate_bytes, layout.test_bytes),
-            field(start, layout.gate_bytes),
-        )
-        return [f"target = {test};", f"if (gates[{gate}] > target)"]
-
     step = []
     for start in range(0, _BRANCHES_PER_STEP * size, size):
-        read, test = taken(start)
-        jump = [f"target &= {2**layout.target_bits - 1}u;", f"if (target >= {layout.skips}) break;"]
-        step += [
-            read,
-            block(test, [*jump, f"at += target * {size} + {start + size};", "continue;"]),
+        jump = [
+            f"target &= {2**layout.target_bits - 1}u;",
+            f"if (target >= {layout.skips}) break;",
+            f"at += target * {size} + {start + size};",
+            "continue;",
         ]
+        step.append(f"target = {field(start + layout.gate_bytes, layout.test_bytes)};")
+        step.append(block(f"if (gates[{field(start, layout.gate_bytes)}] > target)", jump))
     step.append(f"at += {_BRANCHES_PER_STEP * size};")
     scale = code.table(f"{name}_scale", [tree.scale for tree in trees], "uint32_t")
     length = code.table(f"{name}_length", [size * len(tree) for tree in lowered.trees])

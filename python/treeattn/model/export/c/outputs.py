@@ -59,7 +59,7 @@ def _reach(stage: Stage) -> float:
     if isinstance(operation, Pool):
         return 2**31
     if isinstance(operation, Linear):
-        sums = 128 * np.abs(operation.weights.astype(float)).sum(1) + np.abs(operation.bias)
+        sums = operation.reach + np.abs(operation.bias)
         return np.max(sums / np.exp2(operation.shift.astype(float))) + 1
     leaves = (tree.scale * float(np.abs(tree.leaves).max()) for tree in operation.trees)
     return float(np.abs(operation.bias).max()) + sum(leaves)

@@ -145,7 +145,7 @@ def _rank(ladder: Ladder, low: int, high: int) -> str:
 
 
 def _projection(code: Code, name: str, lowered: Lowered, p: Linear) -> str:
-    reach = 128 * np.abs(p.weights.astype(np.int64)).sum(axis=1)
+    reach = p.reach
     lanes, values, n_inputs = _Lanes(2 * int(reach.max())), lowered.values, len(p.columns)
     weights, starts = lanes.pack(p.weights.T), lanes.pack(reach[None])[0]
     body = [f"int8_t levels[{max(n_inputs, 1)}];", f"uint32_t sums[{len(starts)}];"]
