@@ -64,10 +64,32 @@ struct Packed {
     return value >> 31 ? 0u - value : value;
   }
 
+  // Reads elements in order, with what they share in registers.
+  class Cursor {
+   public:
+    TREEATTN_PORTABLE Cursor(const Packed& array, const uint8_t* data, uint32_t first)
+        : data_(data),
+          position_(array.position + first * array.width),
+          base_(array.base + array.slope * first),
+          width_(array.width),
+          slope_(array.slope) {}
+    TREEATTN_PORTABLE uint32_t operator*() const {
+      return base_ + load_bits(data_, position_, width_);
+    }
+    TREEATTN_PORTABLE void operator++() { position_ += width_, base_ += slope_; }
+
+   private:
+    const uint8_t* data_;
+    uint32_t position_, base_, width_, slope_;
+  };
+
   // Adds `factor` times a row of the array, read as a matrix of `length` columns, to `sums`.
   TREEATTN_PORTABLE void add_row(const uint8_t* data, uint32_t row, uint32_t length, int32_t factor,
                                  int32_t* sums) const {
-    for (uint32_t i = 0; i < length; ++i) sums[i] += factor * signed_at(data, row * length + i);
+    Cursor element(*this, data, row * length);
+    for (uint32_t i = 0; i < length; ++i, ++element) {
+      sums[i] += factor * static_cast<int32_t>(*element);
+    }
   }
 
   bool within(const uint8_t* data, uint32_t count, int32_t low, int32_t high) const {

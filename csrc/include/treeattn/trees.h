@@ -51,6 +51,13 @@ struct ConditionTable {
   }
 };
 
+// Whether a condition holds for a feature's `value`: the `halves` of a column in the condition's
+// scale, or twice a projection. Only a sound condition's answer has a meaning.
+TREEATTN_PORTABLE constexpr bool compares(Kind kind, int32_t value, uint32_t mantissa) {
+  const int32_t bound = static_cast<int32_t>(2 * mantissa);
+  return kind == kEquals ? value == bound : kind != kMissing && value > bound;
+}
+
 struct PackedForest {
   uint32_t n_columns = 0, n_outputs = 0, n_trees = 0, n_nodes = 0, n_slots = 0;
   Packed bias, scale;
@@ -86,9 +93,14 @@ struct PackedForest {
                                int32_t* projected) const {
     projection.apply(data, [&](uint32_t) { return row; }, projected);
     for (uint32_t v = 0; v < n_outputs; ++v) scores[v] = bias.signed_at(data, v);
+    uint32_t truths[kMaxKnown / 32];
+    const uint32_t known = decide(data, row, projected, truths);
+    const auto holds = [&](uint32_t index) {
+      return index < known ? (truths[index / 32] >> index % 32 & 1) != 0
+                           : meets(condition(data, index), row, projected);
+    };
     for (uint32_t tree = 0; tree < n_trees; ++tree) {
-      leaves.add_row(data, walk(data, tree, row, projected), n_outputs, scale.signed_at(data, tree),
-                     scores);
+      leaves.add_row(data, walk(data, tree, holds), n_outputs, scale.signed_at(data, tree), scores);
     }
   }
 
@@ -124,35 +136,78 @@ struct PackedForest {
   }
 
  private:
-  // The leaf that the row reaches in a tree, counted over all trees.
+  static constexpr uint32_t kMaxKnown = 1024;    // conditions whose truth is kept on the stack
+  static constexpr uint32_t kKnownPerTree = 16;  // deciding so many costs what a walk would save
+
+  // Decides all conditions, reading each group's feature once, and returns how many those are; or
+  // none, where that does not pay. `open` has not checked the conditions that no slot reads.
   template <class Row>
-  TREEATTN_PORTABLE uint32_t walk(const uint8_t* data, uint32_t tree, const Row& row,
-                                  const int32_t* projected) const {
+  TREEATTN_PORTABLE uint32_t decide(const uint8_t* data, const Row& row, const int32_t* projected,
+                                    uint32_t* truths) const {
+    uint32_t total = 0, index = 0, word = 0;
+    for (const ConditionTable& table : tables) total += table.count;
+    if (total > kMaxKnown || total / kKnownPerTree > n_trees) return 0;
+    for (uint32_t k = 0; k < kKinds; ++k) {
+      const ConditionTable& table = tables[k];
+      const Kind kind = static_cast<Kind>(k);
+      for (uint32_t first = 0; first < table.count; first += table.size) {
+        const Condition c = table.at(data, kind, first);
+        const uint32_t group = first / table.size, start = table.start.at(data, group);
+        const uint32_t route = table.route.at(data, group);
+        const Value x = is_readable(c) ? value(c, row, projected) : Value{0, false};
+        Packed::Cursor steps(table.steps, data, table.shared ? 0 : first);
+        for (uint32_t member = 0; member < table.size; ++member, ++index) {
+          const bool truth = x.missing ? member < route : compares(kind, x.twice, start + *steps);
+          ++steps;
+          word = (index % 32 ? word : 0) | uint32_t{truth} << index % 32;
+          truths[index / 32] = word;
+        }
+      }
+    }
+    return total;
+  }
+
+  struct Value {
+    int32_t twice;
+    bool missing;
+  };
+
+  template <class Row>
+  TREEATTN_PORTABLE static Value value(Condition c, const Row& row, const int32_t* projected) {
+    if (c.kind == kProjected) return {2 * within(projected[c.feature], 2 * kMaxMantissa), false};
+    const uint32_t bits = row[c.feature];
+    return {halves(bits, c.exponent), is_nan(bits)};
+  }
+
+  template <class Row>
+  TREEATTN_PORTABLE static bool meets(Condition c, const Row& row, const int32_t* projected) {
+    const Value x = value(c, row, projected);
+    return x.missing ? c.if_missing : compares(c.kind, x.twice, static_cast<uint32_t>(c.mantissa));
+  }
+
+  // The leaf that a row reaches in a tree, counted over all trees.
+  template <class Holds>
+  TREEATTN_PORTABLE uint32_t walk(const uint8_t* data, uint32_t tree, const Holds& holds) const {
     for (uint32_t place = tree;;) {
       const uint32_t node = inner.rank(data, place);
       if (!inner.test(data, place)) return place - node;
-      place = n_trees + 2 * node + goes_right(data, node, row, projected);
+      place = n_trees + 2 * node + goes_right(data, node, holds);
     }
   }
 
-  template <class Row>
-  TREEATTN_PORTABLE static bool holds(Condition c, const Row& row, const int32_t* projected) {
-    if (c.kind == kProjected) return projected[c.feature] > c.mantissa;
-    const uint32_t bits = row[c.feature];
-    if (is_nan(bits)) return c.if_missing;
-    const int32_t excess = halves(bits, c.exponent) - 2 * c.mantissa;
-    return c.kind == kAbove ? excess > 0 : c.kind == kEquals && excess == 0;
-  }
-
-  template <class Row>
-  TREEATTN_PORTABLE bool goes_right(const uint8_t* data, uint32_t node, const Row& row,
-                                    const int32_t* projected) const {
+  template <class Holds>
+  TREEATTN_PORTABLE bool goes_right(const uint8_t* data, uint32_t node, const Holds& holds) const {
     for (uint32_t index = node;; index = n_nodes + chained.rank(data, index)) {
       const Slot step = slot(data, index);
-      const bool z = holds(condition(data, step.condition), row, projected) != step.negate;
+      const bool z = holds(step.condition) != step.negate;
       if (z != step.boundary) return z;
       if (!chained.test(data, index)) return true;
     }
+  }
+
+  TREEATTN_PORTABLE bool is_readable(Condition c) const {
+    return c.feature < (c.kind == kProjected ? projection.n_outputs : n_columns) &&
+           c.exponent >= -149 && c.exponent <= 128;
   }
 
   bool chains_are_short(const uint8_t* data) const {
@@ -167,8 +222,7 @@ struct PackedForest {
   bool conditions_are_sound(const uint8_t* data) const {
     for (uint32_t index = 0; index < n_slots; ++index) {
       const Condition c = condition(data, slot(data, index).condition);
-      if (c.feature >= (c.kind == kProjected ? projection.n_outputs : n_columns)) return false;
-      if (c.exponent < -149 || c.exponent > 128) return false;
+      if (!is_readable(c)) return false;
       const int32_t largest = c.exponent > 104 ? 1 << (128 - c.exponent) : kMaxMantissa;
       if (c.mantissa < -largest || c.mantissa > largest) return false;
       if (c.kind == kProjected && c.exponent != 0) return false;

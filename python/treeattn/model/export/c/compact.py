@@ -11,8 +11,8 @@ from itertools import accumulate
 import numpy as np
 
 from treeattn.model.export.c import linear
-from treeattn.model.export.c.code import Code, block, literal, loop, narrowest, stored
-from treeattn.model.export.c.lowering import Ladder, Lowered
+from treeattn.model.export.c.code import Code, Read, block, literal, loop, narrowest, stored
+from treeattn.model.export.c.lowering import Group, Ladder, Lowered
 
 _MOST_UNROLLED = 16  # words of sums, beyond which adding a leaf is a loop
 _BRANCHES_PER_STEP = 4  # of the loop; more gain next to nothing
@@ -41,6 +41,11 @@ class Layout:
     def kind(self) -> str:
         return f"uint{8 * self.test_bytes}_t"
 
+    @property
+    def opened(self) -> str:
+        """A gate whose first rung holds."""
+        return f"(({self.kind})1 << {self.target_bits})" if self.rungs > 1 else "-1"
+
 
 def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     """A function from a row to the forest's scores."""
@@ -55,10 +60,7 @@ def forest_function(code: Code, name: str, lowered: Lowered) -> str:
         body.append(f"{_walk(code, name, lowered, layout, leaves)}(gates, sums);")
     else:
         body = [sums, "(void)row;"]
-    base = code.table(f"{name}_base", leaves.base - leaves.base.min(), "uint32_t")("v")
-    base += f" + {literal(leaves.base.min(), 'uint32')}"
-    total = "sums[v]" if leaves.lanes == 1 else "(sums[v >> 1] >> (v & 1 ? 16 : 0) & 0xffff)"
-    body.append(loop("v", len(leaves.base), [f"scores[v] = (int32_t)({total} + {base});"]))
+    body += leaves.totals(code, name)
     parameters = f"const {lowered.values.kind}* row, int32_t* scores"
     return code.function(f"{name}_forest", parameters, body, "APART")
 
@@ -79,6 +81,21 @@ class Leaves:
         used = -(-outputs // self.lanes)
         self.words = -(-used // self.per_word)
         self.n_sums = used if used <= _MOST_UNROLLED else self.words * self.per_word
+        self.in_registers = self.n_sums <= _MOST_IN_REGISTERS
+
+    def totals(self, code: Code, name: str) -> list[str]:
+        """Writes the scores, from the sums."""
+        count, least = len(self.base), literal(self.base.min(), "uint32")
+        base = code.table(f"{name}_base", self.base - self.base.min(), "uint32_t")
+
+        def score(v: object, total: str) -> str:
+            return f"scores[{v}] = (int32_t)({total} + {base(v)} + {least});"
+
+        if self.lanes == 1:
+            return [loop("v", count, [score("v", "sums[v]")])]
+        pair = [score("2 * w", "(sums[w] & 0xffff)"), score("2 * w + 1", "(sums[w] >> 16)")]
+        odd = [score(count - 1, f"sums[{count // 2}]")] * (count % 2)
+        return [loop("w", count // 2, pair), *odd]
 
     def addition(self, code: Code, name: str) -> list[str]:
         """Adds `scale` times leaf number `leaf` to the sums."""
@@ -104,7 +121,7 @@ class Leaves:
                 min(self.per_word, self.n_sums - w * self.per_word) for w in range(self.words)
             )
             adds = [block("", add(w, count)).lstrip() for w, count in enumerate(counts)]
-        if self.n_sums <= _MOST_IN_REGISTERS:
+        if self.in_registers:
             return [f"const uint32_t mask = {mask};", *adds]
         # A mask that the compiler cannot see stays in a register, which saves the shifts.
         body = [f"const volatile uint32_t hidden = {mask};", "const uint32_t mask = hidden;", *adds]
@@ -143,17 +160,22 @@ def plan(lowered: Lowered) -> tuple[Layout, Leaves]:
 def _gates(code: Code, name: str, lowered: Lowered, layout: Layout) -> str:
     forest, values, kind = lowered.forest, lowered.values, layout.kind
     body = [f"{kind}* gate = gates;", "(void)row;", f"*gate++ = ({kind})-1;"]
-    on_columns = [ladder for ladder in lowered.ladders if lowered.on_column(ladder)]
-    for equals, word in enumerate(("above", "equal")):
-        if ladders := [ladder for ladder in on_columns if ladder.equals == equals]:
-            places = lowered.columns[[ladder.feature for ladder in ladders]]
-            key = values.key(code, f"row[{code.table(f'{name}_{word}_column', places)('l')}]")
-            body.append(_climb(code, f"{name}_{word}", ladders, key, layout))
-    if (ladders := lowered.ladders[len(on_columns) :]) and forest.projection is not None:
-        project = linear.projection(code, name, forest.projection, values, lowered.columns)
-        mix = code.table(f"{name}_mix", [ladder.feature - forest.n_columns for ladder in ladders])
-        body += [f"int32_t mixes[{len(forest.projection.bias)}];", f"{project}(row, mixes);"]
-        body.append(_climb(code, f"{name}_mix", ladders, f"mixes[{mix('l')}]", layout))
+    for group, ladders in lowered.groups().items():
+        features, word = np.array([d.feature for d in ladders]), f"{name}_{group.name.lower()}"
+        if group is Group.MIX and (mixes := forest.projection) is not None:
+            project = linear.projection(code, name, mixes, values, lowered.columns)
+            body += [f"int32_t mixes[{len(mixes.bias)}];", f"{project}(row, mixes);"]
+            key = f"mixes[{code.table(word, features - forest.n_columns)('l')}]"
+            body.append(_climb(code, word, ladders, key, layout))
+            continue
+        element = f"row[{code.table(f'{word}_column', lowered.columns[features])('l')}]"
+        if group is Group.SINGLE:
+            key, keys = values.quick_key(code, element, np.concatenate([d.keys for d in ladders]))
+            rung = _keys(code, word, keys)
+            is_open = f"const {kind} open = ({kind})({key} > {rung('l')} ? {layout.opened} : 0);"
+            body.append(loop("l", len(ladders), [is_open, *_write(kind)]))
+        else:
+            body.append(_climb(code, word, ladders, values.key(code, element), layout))
     parameters = f"const {values.kind}* row, {kind}* gates"
     return code.function(f"{name}_gates", parameters, body, "APART")
 
@@ -163,30 +185,38 @@ def halves(lengths: list[int]) -> bool:
     return sum(lengths) > _MOST_SCANNED * len(lengths)
 
 
+def _write(kind: str) -> list[str]:
+    return ["gate[0] = open;", f"gate[1] = ({kind})~open;", "gate += 2;"]
+
+
+def _numbered(code: Code, name: str, keys: np.ndarray) -> tuple[np.ndarray, Read]:
+    """Where many columns share thresholds, a rung is the one-byte number of its key."""
+    distinct, numbers = np.unique(keys, return_inverse=True)
+    if 1 < len(distinct) <= min(256, len(keys) // 3) and narrowest(keys) == "int32":
+        return numbers, code.table(f"{name}_keys", distinct, "int32_t")
+    return keys, "(int32_t){}".format
+
+
+def _keys(code: Code, name: str, keys: np.ndarray) -> Read:
+    numbers, key_of = _numbered(code, name, keys)
+    rung = code.table(f"{name}_rungs", numbers, "int32_t")
+    return lambda index: key_of(rung(index))
+
+
 def _climb(code: Code, name: str, ladders: list[Ladder], key: str, layout: Layout) -> str:
-    """Writes the gates of ladders of one kind. `key` is the value for ladder `l`."""
+    """Writes the gates of ladders of one group. `key` is the value for ladder `l`."""
     shared = all(np.array_equal(ladder.keys, ladders[0].keys) for ladder in ladders)
     keys = np.concatenate([ladder.keys for ladder in ladders[: 1 if shared else None]])
-    # Where many columns share thresholds, a rung is the one-byte number of its key.
-    distinct, numbers = np.unique(keys, return_inverse=True)
-    numbered = (
-        len(distinct) <= min(256, len(keys) // 3)
-        and len(distinct) > 1
-        and narrowest(keys) == "int32"
-    )
-    key_of = code.table(f"{name}_keys", distinct, "int32_t") if numbered else "(int32_t){}".format
-    keys = numbers if numbered else keys
+    keys, key_of = _numbered(code, name, keys)
     kind, gate, rungs = narrowest(keys), layout.kind, layout.rungs
     count = code.table(f"{name}_count", [len(ladder.keys) for ladder in ladders])
-    body = [f"const int32_t key = {key};", f"const int count = {count('l')};"]
-    opened = f"(({gate})1 << {layout.target_bits})" if rungs > 1 else "-1"
-    write = ["gate[0] = open;", f"gate[1] = ({gate})~open;", "gate += 2;"]
+    body, write = [f"const int32_t key = {key};", f"const int count = {count('l')};"], _write(gate)
 
     def rung(index: str) -> str:
         return key_of(stored(kind, f"rungs[{index}]"))
 
     if ladders[0].equals:
-        is_open = f"const {gate} open = ({gate})(key == {rung('r')} ? {opened} : 0);"
+        is_open = f"const {gate} open = ({gate})(key == {rung('r')} ? {layout.opened} : 0);"
         body.append(loop("r", "count", [is_open, *write]))
     else:
         body.append("int rank = 0;")

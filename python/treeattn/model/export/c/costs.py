@@ -10,7 +10,7 @@ import numpy as np
 
 from treeattn.model.export.c import compact, linear
 from treeattn.model.export.c.code import Code
-from treeattn.model.export.c.lowering import Branch, Ladder, Lowered, lower
+from treeattn.model.export.c.lowering import Branch, Group, Ladder, Lowered, lower
 from treeattn.model.export.c.stages import passed_values, scores_body
 from treeattn.model.export.c.values import FLOATS, PASSED, Values
 from treeattn.model.forest import Linear, Task
@@ -85,26 +85,28 @@ def _sums(weighed: Linear) -> np.ndarray:
 def _forest(lowered: Lowered) -> np.ndarray:
     layout, leaves, projection = *compact.plan(lowered), lowered.forest.projection
     gates = layout.gates[-1] * layout.test_bytes
-    total = _cost(230, gates + 4 * leaves.n_sums + 50, 40 + 14 * len(leaves.base))
+    total = _cost(230, gates + 4 * leaves.n_sums + 50, 40 + 8 * len(leaves.base))
     if projection is not None:
         total += _levels(projection, lowered.values) + _sums(projection)
         total += _cost(0, 4 * len(projection.bias))
-    kinds: dict[tuple[bool, bool], list[int]] = {}
-    for ladder in lowered.ladders:
-        kinds.setdefault((ladder.equals, lowered.on_column(ladder)), []).append(len(ladder.keys))
-    for (equals, on_column), lengths in kinds.items():
-        counts, key = np.array(lengths), 6 * (on_column and lowered.values.of_floats)
-        if equals:
+    for group, ladders in lowered.groups().items():
+        lengths = [len(ladder.keys) for ladder in ladders]
+        counts, key = np.array(lengths), 6 * (group is not Group.MIX and lowered.values.of_floats)
+        if group is Group.SINGLE:
+            total += _cost(60, 0, 15 * len(ladders))
+            continue
+        if group is Group.EQUAL:
             total += _cost(100, 0, (12 + key + 9 * counts).sum())
             continue
         search = 8 * np.log2(counts + 1) if compact.halves(lengths) else 2.5 * counts + 4
         blocks = np.ceil(counts / layout.rungs)
         writing = 5 + 10 * blocks if blocks.max() > 1 else 6
         total += _cost(140, 0, (9 + key + search + writing).sum())
-    at_leaf = 10 if layout.direct else 20 + 4.5 * leaves.n_sums
+    adding = 14 + 3 * leaves.n_sums if leaves.in_registers else 20 + 4.5 * leaves.n_sums
+    at_leaf = 10 if layout.direct else adding
     if not layout.direct:
         total += _cost(90 + 14 * min(leaves.n_sums, 16), 20)
-    each = 6 + (layout.gate_bytes + layout.test_bytes > 2)
+    each = 6.5 + (layout.gate_bytes + layout.test_bytes > 2)
     walks = sum(_walk(tree, lowered.ladders, each) + at_leaf for tree in lowered.trees)
     return total + _cost(0, 0, walks)
 

@@ -1,12 +1,25 @@
 """A forest as ladders, which rank each value once, and as plain branches on those ranks."""
 
 from dataclasses import dataclass
+from enum import IntEnum
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from treeattn.model.export.c.values import MISSING, PASSED, Values
 from treeattn.model.forest import Forest, Kind, Tree
+
+_MIN_SINGLES = 8  # fewer do not repay the flash of a loop of their own
+
+
+class Group(IntEnum):
+    """Ladders that one loop can rank."""
+
+    SINGLE = 0  # of a column, with one rung that a missing value is below
+    ABOVE = 1  # the columns' other thresholds
+    EQUAL = 2
+    MIX = 3  # of a projection
 
 
 @dataclass(frozen=True)
@@ -15,8 +28,12 @@ class Ladder:
 
     feature: int
     keys: np.ndarray
-    equals: bool
+    group: Group
     route: int = 0  # the rungs that a missing value is above
+
+    @property
+    def equals(self) -> bool:
+        return self.group is Group.EQUAL
 
 
 class Branch(NamedTuple):
@@ -32,11 +49,14 @@ class Lowered:
     forest: Forest
     values: Values
     columns: np.ndarray  # the place of each of the forest's columns in the C array
-    ladders: list[Ladder]  # those of columns, then their equalities, then those of projections
+    ladders: list[Ladder]  # in order of their `group`
     trees: list[list[Branch]]
 
     def on_column(self, ladder: Ladder) -> bool:
         return ladder.feature < self.forest.n_columns
+
+    def groups(self) -> dict[Group, list[Ladder]]:
+        return {kind: list(ladders) for kind, ladders in groupby(self.ladders, lambda d: d.group)}
 
 
 def lower(forest: Forest, values: Values, columns: np.ndarray) -> Lowered:
@@ -47,17 +67,21 @@ def lower(forest: Forest, values: Values, columns: np.ndarray) -> Lowered:
     keys = np.where(projected, PASSED.keys_of(c.value), keys)
     routed = c.if_missing & ~equals & ~projected & values.may_miss
 
-    order = np.lexsort((~routed, keys, c.feature, equals, projected))
-    starts = np.flatnonzero(np.diff(2 * c.feature[order] + equals[order])) + 1
+    groups = np.select([projected, equals], [Group.MIX, Group.EQUAL], Group.ABOVE)
+    alone = np.bincount(c.feature, groups == Group.ABOVE)[c.feature] == 1
+    if (single := alone & (groups == Group.ABOVE) & ~routed).sum() >= _MIN_SINGLES:
+        groups[single] = Group.SINGLE
+    order = np.lexsort((~routed, keys, c.feature, groups))
+    starts = np.flatnonzero(np.diff(len(Group) * c.feature[order] + groups[order])) + 1
     ladders: list[Ladder] = []
     rungs: dict[int, tuple[int, int]] = {}
-    for group in np.split(order, starts) if len(order) else []:
+    for run in np.split(order, starts) if len(order) else []:
         # A missing value must have one rank, or else each route needs a ladder.
-        mixed = (np.diff(routed[group].astype(int)) > 0).any()
-        for part in (group[routed[group]], group[~routed[group]]) if mixed else (group,):
+        mixed = (np.diff(routed[run].astype(int)) > 0).any()
+        for part in (run[routed[run]], run[~routed[run]]) if mixed else (run,):
             rungs |= {int(index): (len(ladders), at) for at, index in enumerate(part)}
             feature, route = int(c.feature[part[0]]), int(routed[part].sum())
-            ladders.append(Ladder(feature, keys[part], bool(equals[part[0]]), route))
+            ladders.append(Ladder(feature, keys[part], Group(groups[part[0]]), route))
     return Lowered(forest, values, columns, ladders, [_branches(t, rungs) for t in forest.trees])
 
 

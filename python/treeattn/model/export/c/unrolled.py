@@ -18,14 +18,6 @@ _BRANCHES_PER_FUNCTION = 200  # for one output; longer functions are slow to com
 _WORDS_PER_PASS = 6  # the projections' sums that stay in registers
 _BRANCHES_FOR_RANK = 12  # a column that fewer read is not worth ranking first
 
-_ROUGH_KEY = """\
-// Ordered like the floats from zero up, with NaN and negative numbers below those.
-TREEATTN_INLINE int32_t @rough_key(float x) {
-  uint32_t bits;
-  TREEATTN_COPY(&bits, &x, sizeof bits);
-  return (int32_t)(bits + 0x7fffff);
-}"""
-
 
 def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     """A function from a row to the forest's scores."""
@@ -113,11 +105,9 @@ class _Facts:
                 bound = int(np.searchsorted(ladder.keys, ladder.keys[rung]))
         elif not self.lowered.on_column(ladder):
             value = f"facts->mixes[{ladder.feature - self.lowered.forest.n_columns}]"
-        elif values.kind == "float":
-            value = f"{self.code.define('rough_key', _ROUGH_KEY)}({self._element(ladder)})"
-            bound += 0x7FFFFF
         else:
-            value = values.key(self.code, self._element(ladder))
+            value, keys = values.quick_key(self.code, self._element(ladder), ladder.keys)
+            bound = int(keys[rung])
         relation = (("<=", ">"), ("!=", "=="))[ladder.equals][when]
         return f"{value} {relation} {literal(bound)}"
 

@@ -16,6 +16,13 @@ TREEATTN_INLINE int32_t @float_key(float x) {
   size = bits & 0x7fffffff;
   return size > 0x7f800000 ? INT32_MIN : bits < 0 ? -size : size;
 }"""
+_ROUGH_KEY = """\
+// Ordered like the floats from zero up, with NaN and negative numbers below those.
+TREEATTN_INLINE int32_t @rough_key(float x) {
+  uint32_t bits;
+  TREEATTN_COPY(&bits, &x, sizeof bits);
+  return (int32_t)(bits + 0x7fffff);
+}"""
 _FLOAT_STEPS = """\
 // floor(x * 2^exponent) for the float with this key. It is exact up to 2^26 in size.
 TREEATTN_INLINE int32_t @float_steps(int32_t key, int exponent) {
@@ -54,6 +61,12 @@ class Values:
         marked = " || ".join(f"x == {mark}" for mark in self.marks)
         text = f"TREEATTN_INLINE int32_t @key(int32_t x) {{ return {marked} ? INT32_MIN : x; }}"
         return f"{code.define('key', text)}({element})"
+
+    def quick_key(self, code: Code, element: str, keys: np.ndarray) -> tuple[str, np.ndarray]:
+        """A key that is only good for asking whether it is above `keys`, and those in its terms."""
+        if self.kind == "float" and keys.min() >= 0:
+            return f"{code.define('rough_key', _ROUGH_KEY)}({element})", keys + 0x7FFFFF
+        return self.key(code, element), keys
 
     def steps(self, code: Code) -> str:
         """The function from a key and an exponent to the value in those steps, rounded down."""
