@@ -38,6 +38,8 @@ bench: .venv/installed
 	.venv/bin/python benchmarks/prediction.py "$(DATA)" --out "$(RESULTS)/prediction.json"
 	.venv/bin/python benchmarks/network_prediction.py --out "$(RESULTS)/network_prediction.json"
 	.venv/bin/python benchmarks/embedded.py "$(DATA)" --out "$(RESULTS)/embedded.json"
+	.venv/bin/python benchmarks/budgets.py "$(DATA)" --out "$(RESULTS)/budgets.json"
+	.venv/bin/python benchmarks/costs.py "$(DATA)" --out "$(RESULTS)/costs.json"
 	.venv/bin/python benchmarks/layer.py --out "$(RESULTS)/layer.json"
 	.venv/bin/python benchmarks/networks.py --data "$(DATA)" --out "$(RESULTS)/networks.json"
 	.venv/bin/python benchmarks/boolean.py "$(DATA)" --out "$(RESULTS)"

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import r2_score
 
-import treeattn
+from treeattn import TreeAttentionClassifier, TreeAttentionRegressor
 from treeattn.model import Model, to_rows, write_atomically
 
-REGRESSIONS = ("california", "abalone")
+REGRESSIONS = ("california", "abalone", "winequality", "elevators", "kin8nm", "pol")
 MAX_BYTES = {"letter": 4096, "magic": 4096, "adult": 4096, "mnist": 16384, "california": 4096}
 TOLERANCE = 0.3  # points of accuracy, or hundredths of R2
 
@@ -90,14 +90,16 @@ def summary(ratios: list[float]) -> dict:
     return {"geometric_mean": round(mean, 2), "worst": round(min(ratios), 2)}
 
 
-def parse_arguments(description: str) -> argparse.ArgumentParser:
+def parse_arguments(
+    description: str, tables: Sequence[str] = (*MAX_BYTES,)
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="has tables/NAME.{train,test}.csv.gz and mnist.npz")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument(
         "--cache", type=Path, default=Path("build/benchmarks"), help="keeps all trained models"
     )
-    parser.add_argument("--tables", nargs="+", default=list(MAX_BYTES), choices=MAX_BYTES)
+    parser.add_argument("--tables", nargs="+", default=tables)
     return parser
 
 
@@ -116,16 +118,15 @@ def load_table(data: Path, name: str, cache: Path) -> Table:
 def cases(options: argparse.Namespace) -> Iterator[Case]:
     for name in options.tables:
         table = load_table(options.data, name, options.cache)
-        path = table.cache / "treeattn.model"
-        if not path.exists():
-            _fit(table).save(path)
-        model = Model.load(path)
-        rows = np.ascontiguousarray(to_rows(table.frames[1], model.schema))
-        points = table.points(model.predict(table.frames[1]), table.targets[1])
-        yield Case(table, model, Model(model.forest), rows, points)
+        yield fitted(table, max_bytes=MAX_BYTES[name])
 
 
-def _fit(table: Table) -> Model:
-    kind = treeattn.TreeAttentionRegressor if table.regression else treeattn.TreeAttentionClassifier
-    estimator = kind(max_bytes=MAX_BYTES[table.name], random_state=0)
-    return estimator.fit(table.frames[0], table.targets[0]).model_
+def fitted(table: Table, **settings: int) -> Case:
+    path = table.cache / f"treeattn-{'-'.join(f'{k}={v}' for k, v in settings.items())}.tam"
+    if not path.exists():
+        kind = TreeAttentionRegressor if table.regression else TreeAttentionClassifier
+        kind(random_state=0, **settings).fit(table.frames[0], table.targets[0]).model_.save(path)
+    model = Model.load(path)
+    rows = np.ascontiguousarray(to_rows(table.frames[1], model.schema))
+    points = table.points(model.predict(table.frames[1]), table.targets[1])
+    return Case(table, model, Model(model.forest), rows, points)

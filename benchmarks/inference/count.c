@@ -1,4 +1,4 @@
-// Firmware that measures PREDICT(row) on the rows of rows.bin, each WIDTH values of type VALUE.
+// Firmware that measures subject(row) on the rows of rows.bin, each WIDTH values of type VALUE.
 // Under `qemu -icount shift=0` an instruction takes a nanosecond, so SysTick counts instructions.
 #include <stdint.h>
 #include <stdio.h>
@@ -7,6 +7,8 @@
 
 #define SYSTICK ((volatile uint32_t*)0xe000e010)
 enum { kInstructionsPerTick = 40, kPaintedWords = 4096, kPaint = 0x5a5a5a5a };
+
+int subject(const VALUE* row);
 
 static VALUE row[WIDTH];
 volatile int32_t sink;
@@ -21,7 +23,7 @@ int main(void) {
   for (; fread(row, sizeof row, 1, rows) == 1; ++count) {
     for (int i = 1; i <= kPaintedWords; ++i) stack[-i] = kPaint;
     const uint32_t start = SYSTICK[2];
-    sink = PREDICT(row);
+    sink = subject(row);
     ticks += (start - SYSTICK[2]) & 0xffffff;
     for (unsigned long i = kPaintedWords; i > deepest; --i) {
       if (*(stack - i) != kPaint) deepest = i;
