@@ -19,7 +19,7 @@ import torch
 
 import treeattn
 from inference.cases import Table, load_table
-from record import record
+from record import add
 from training.measure import status_bytes
 from treeattn.tabular.plan import TrainingPlan
 from treeattn.tabular.search import Search
@@ -127,12 +127,6 @@ def results_of(part: str, options: argparse.Namespace) -> Iterator[dict]:
         yield from ({"table": name} | result for result in PARTS[part](table, options))
 
 
-def add(path: Path, result: dict) -> None:
-    known = json.loads(path.read_text())["results"] if path.exists() else []
-    kept = [old for old in known if any(old.get(key) != result.get(key) for key in KEYS)]
-    record(path, [*kept, result])
-
-
 def main() -> None:
     parts = [*PARTS, "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -149,7 +143,7 @@ def main() -> None:
     for part in options.parts:
         for result in results_of(part, options):
             print(json.dumps(result), flush=True)
-            add(options.out / f"accuracy_{part}.json", result)
+            add(options.out / f"accuracy_{part}.json", result, KEYS)
 
 
 if __name__ == "__main__":

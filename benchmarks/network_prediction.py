@@ -4,7 +4,6 @@ Random weights cost what trained ones do. onnxruntime cannot run tree layers.
 """
 
 import argparse
-import io
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 import treeattn
+from inference.cnn import to_onnx
 from inference.mlp import onnx_session
 from inference.timing import batch_ns, call_us
 from record import record
@@ -61,9 +61,7 @@ def measure(network: nn.Module, x: torch.Tensor) -> dict[str, float]:
         "torch": (network, x),
     }
     if not any(isinstance(part, TreeAttention) for part in network.modules()):
-        graph, names = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
-        torch.onnx.export(network, (x[:2],), graph, dynamo=False, **names)
-        session = onnx_session(graph.getvalue())
+        session = onnx_session(to_onnx(network, x))
         ways["onnxruntime"] = (lambda rows: session.run(None, {"x": rows}), rows)
     with torch.no_grad():
         times = {f"{way}_ns": batch_ns(*call) for way, call in ways.items()}

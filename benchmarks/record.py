@@ -22,3 +22,10 @@ def record(path: Path, results: object) -> None:
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
+
+
+def add(path: Path, result: dict, keys: tuple[str, ...]) -> None:
+    """It replaces the result whose keys have the same values."""
+    known = json.loads(path.read_text())["results"] if path.exists() else []
+    kept = [old for old in known if any(old.get(key) != result.get(key) for key in keys)]
+    record(path, [*kept, result])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from forests import EXTREMES, random_forest, rows_and_scores
 from treeattn.model import Linear, Model, Task, evaluate
+from treeattn.model.filters import Filter, Filters
 from treeattn.model.stages import Axis, Network, Pool, Shape, Stage
 
 
@@ -51,7 +52,7 @@ def random_linear(rng, x, outputs):
     )
 
 
-def random_trees(rng, x, outputs):
+def random_trees(rng, x, outputs, projections=None):
     """Its thresholds are values that occur."""
     flat = x.reshape(len(x), -1)
     shape = {
@@ -62,7 +63,7 @@ def random_trees(rng, x, outputs):
     }
     forest = random_forest(
         int(rng.integers(999)),
-        projections=int(rng.choice([0, 0, 3])),
+        projections=int(rng.choice([0, 0, 3])) if projections is None else projections,
         prune=0.2,
         ragged=True,
         **shape,
@@ -73,6 +74,56 @@ def random_trees(rng, x, outputs):
     ]
     value = np.where((c.feature < flat.shape[1]) & ~np.isnan(drawn), drawn, c.value)
     return replace(forest, conditions=replace(c, value=value))
+
+
+def random_filters(rng, x, outputs):
+    _, taps, channels = x.shape
+    scales = rng.integers((taps // 2).bit_length(), size=min(outputs, 4)).tolist()
+    bank = tuple(Filter(scale, int(rng.integers(2 + 2**scale))) for scale in scales)
+    size = np.median(np.abs(np.nan_to_num(x)).clip(max=1e9)) + 1
+    exponent = rng.choice(
+        [0, 0, 11 - round(np.log2(size)), -128, 127], channels, p=[0.3] * 3 + [0.05] * 2
+    )
+    offset = rng.integers(-99, 99, channels, dtype=np.int32) * int(rng.integers(2))
+    return Filters(exponent.astype(np.int8), offset, bank)
+
+
+def signal_network(seed=0, length=90, channels=2, outputs=3):
+    """Filters, trees that slide along them, and pooling: the chain that firmware runs as one."""
+    rng, unit = np.random.default_rng(seed), np.full(outputs, 0.002, np.float32)
+    planar, stride = bool(rng.integers(2)), int(rng.integers(1, 4))
+    network = Network(Task.CLASSES, Shape(1, length, channels), (), unit, np.zeros(outputs), planar)
+    rows = network_rows(network, 24)
+    x = evaluate.as_map(network, rows)
+
+    def add(make, axis, width, adds=False):
+        nonlocal network, x
+        window = axis and (Axis(1, 1), axis)
+        operation = make(rng, evaluate.windows(Stage(Pool.SUM, window), x), width)
+        stage = Stage(operation, window, not network.stages, adds)
+        network = replace(network, stages=(*network.stages, stage))
+        x = evaluate.activations(network, rows)[-1]
+
+    def boxes(*given):
+        filters = random_filters(*given)
+        return replace(filters, bank=tuple(Filter(f.scale, f.kind % 2) for f in filters.bank))
+
+    def thresholds(*given):
+        forest = random_trees(*given, projections=0)
+        kinds = np.zeros_like(forest.conditions.kind)
+        return replace(forest, conditions=replace(forest.conditions, kind=kinds))
+
+    if front := [None, boxes, boxes, random_filters, random_linear][seed % 5]:
+        add(front, Axis((length - 8) // stride + 1, 8, stride), 4)
+    size, dilation, segments = rng.integers(1, [4, 3, 3]).tolist()
+    step = 1 if front else stride
+    positions = (x.shape[2] - dilation * (size - 1) - 1) // step + 1
+    add(thresholds, Axis(positions, size, step, dilation), int(rng.choice([1, 3, 7, 40])))
+    share = positions // segments
+    pooled = Axis(segments, share + 2, 0) if rng.integers(2) else Axis(segments, share, share)
+    add(lambda *_: Pool(int(rng.choice([Pool.SUM, Pool.MEAN]))), pooled, 0)
+    add(random_linear, None, outputs, adds=True)
+    return network
 
 
 def network_rows(network, count, seed=0):
@@ -102,6 +153,7 @@ def random_network(seed=0, shape=(5, 6, 2), stages=4, outputs=3, task=Task.CLASS
         )
         x = evaluate.windows(Stage(Pool.SUM, window), source)
         kinds = [random_linear, random_trees, *([None] * (not adds and not reads_input))]
+        kinds += [random_filters] * (not adds and x.shape[1] > 1)
         make, width = (
             kinds[rng.integers(len(kinds))],
             outputs if adds else int(rng.choice([1, 2, 4, 9])),
@@ -130,7 +182,7 @@ any_network = st.builds(
     stages=st.integers(1, 6),
     outputs=st.sampled_from([1, 3, 10]),
     task=st.sampled_from(Task),
-).filter(fits)
+).filter(fits) | st.builds(signal_network, st.integers(0, 9999)).filter(fits)
 
 
 def assorted_networks():
@@ -140,7 +192,7 @@ def assorted_networks():
     varied = (
         n for n in networks if len(np.unique(evaluate.scores(n, network_rows(n, 50)), axis=0)) > 5
     )
-    return list(islice(varied, 8))
+    return [*islice(varied, 8), *filter(fits, map(signal_network, range(5)))]
 
 
 def case(parts, count):

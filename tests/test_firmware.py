@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from forests import assorted_forests, random_forest
-from stages import any_network, assorted_networks, case
+from stages import any_network, assorted_networks, case, signal_network
 from treeattn.model import Column, Model, Schema, Task
 from treeattn.table.values import Reading
 
@@ -25,6 +25,8 @@ SMALL = [
     random_forest(2, outputs=1, task=Task.VALUES),
     random_forest(3, outputs=2, task=Task.BITS),
     *assorted_networks()[1:3],
+    signal_network(1),
+    signal_network(3),
 ]
 
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 from forests import any_forest, plain_scores, random_forest, random_rows
 from stages import any_network, assorted_networks, network_rows, random_network
 from treeattn.model import Forest, Linear, Model, Task, evaluate
+from treeattn.model.filters import Filters
 from treeattn.model.stages import Axis, Network, Pool, Shape, Stage
 
 
@@ -82,6 +83,7 @@ def test_the_assorted_networks_have_every_stage():
         *Pool,
         Linear,
         Forest,
+        Filters,
     }
 
 

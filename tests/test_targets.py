@@ -109,3 +109,12 @@ def test_from_a_csv_file_to_firmware(tool, tmp_path):
     settings = ("TABLE=diabetes", "FIT=--max-bytes 256 --effort 0.1", f"PYTHON={sys.executable}")
     printed = run(tool("make"), "-f", makefile, "check", *settings, cwd=tmp_path)
     assert "The firmware and Python agree on all 111 rows" in printed
+
+
+def test_from_a_recording_to_firmware(tool, tmp_path):
+    tool("qemu-system-arm"), tool("arm-none-eabi-g++")
+    makefile = ROOT / "examples/cortex_m3/Makefile"
+    fit = "FIT=--window 64 --max-bytes 512 --effort 0.2 --projections 0"
+    settings = ("TABLE=motion", fit, f"PYTHON={sys.executable}")
+    printed = run(tool("make"), "-f", makefile, "check", *settings, cwd=tmp_path)
+    assert "The firmware and Python agree on all 92 rows" in printed

@@ -42,7 +42,7 @@ Array<Out> run(const Engine& engine, void (Engine::*method)(const Rows&, Out*, i
     const py::str message("X must have shape [rows, {}], but its shape is {}");
     throw py::value_error(message.format(n_columns, py::list(array.attr("shape"))));
   }
-  const Rows rows = view_of<float, double, uint8_t, int32_t, int64_t>(array);
+  const Rows rows = view_of<float, double, uint8_t, int16_t, int32_t, int64_t>(array);
   const py::ssize_t n_rows = array.shape(0);
   Array<Out> out = width < 0 ? Array<Out>(n_rows) : Array<Out>({n_rows, width});
   Out* result = out.mutable_data();

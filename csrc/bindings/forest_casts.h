@@ -90,6 +90,14 @@ inline Linear read_linear(py::handle p) {
   return linear;
 }
 
+inline Filters read_filters(py::handle source) {
+  Filters filters{field<int32_t>(source, "exponent"), field<int32_t>(source, "offset"), {}};
+  const auto pairs = field<int32_t>(source, "bank");
+  for (size_t at = 0; at + 1 < pairs.size(); at += 2)
+    filters.bank.push_back({pairs[at], pairs[at + 1]});
+  return filters;
+}
+
 inline Forest read_forest(py::handle source) {
   Forest forest{};
   forest.task = static_cast<Task>(source.attr("task").cast<uint32_t>());
@@ -121,6 +129,8 @@ inline Network read_network(py::handle source) {
       stage.operation = Operation::trees, stage.forest = read_forest(operation);
     } else if (py::hasattr(operation, "weights")) {
       stage.operation = Operation::linear, stage.linear = read_linear(operation);
+    } else if (py::hasattr(operation, "bank")) {
+      stage.operation = Operation::filters, stage.filters = read_filters(operation);
     } else {
       stage.operation = Operation(operation.cast<uint32_t>());
     }
@@ -191,6 +201,13 @@ inline py::dict stage_fields(const Stage& stage) {
   const Forest& forest = stage.forest;
   py::object operation = py::int_(int(stage.operation)), window = py::none();
   if (stage.operation == Operation::linear) operation = linear_fields(stage.linear);
+  if (stage.operation == Operation::filters) {
+    py::list bank;
+    for (const Filter filter : stage.filters.bank)
+      bank.append(py::make_tuple(filter.scale, filter.kind));
+    operation = py::dict("exponent"_a = to_array<int8_t>(stage.filters.exponent),
+                         "offset"_a = to_array<int32_t>(stage.filters.offset), "bank"_a = bank);
+  }
   if (stage.operation == Operation::trees) {
     operation =
         py::dict("n_columns"_a = forest.n_columns, "conditions"_a = conditions_fields(forest),

@@ -63,8 +63,6 @@ class BlockRunner {
     T* get() const { return reinterpret_cast<T*>(lines_.get()); }
 
    private:
-    static constexpr size_t kCopiedRows = 16;
-
     struct alignas(64) Line {
       unsigned char bytes[64];
     };

@@ -28,66 +28,98 @@ TREEATTN_INLINE void put_sum(const StageCall& call, uint32_t position, size_t ou
   put(call, position, output, row, sum < 0 ? below : sum);
 }
 
-// The vector form of `quantize`, for the values of a Linear's input i as its source holds them.
-TREEATTN_INLINE Floats levels_of(const StageCall& call, size_t i, Ints stored) {
-  const Linear& p = call.stage.linear;
-  const int32_t exponent = p.exponent[i], offset = p.offset[i], fill = p.fill[i], gain = p.gain[i];
-  const auto clamped = [&](Ints steps) TREEATTN_LAMBDA {
-    steps = clamp(steps - offset, Ints{} - 32767, Ints{} + 32767) * gain >> 8;
-    return clamp(steps, Ints{} - 127, Ints{} + 127);
-  };
+// The vector form of `steps`, for values as the stage's source holds them, and then `finish`.
+template <class Finish>
+TREEATTN_INLINE Ints read_steps(const StageCall& call, Ints stored, int32_t exponent, int32_t fill,
+                                Finish finish) {
+  if (!call.stage.reads_input && exponent <= 0)
+    return finish(stored >> (exponent < -31 ? 31 : -exponent));
   const Floats x =
       call.stage.reads_input ? Floats(stored) : __builtin_convertvector(stored, Floats);
-  Ints levels;
-  if (!call.stage.reads_input && exponent <= 0) {
-    levels = clamped(stored >> (exponent < -31 ? 31 : -exponent));
-  } else if (exponent >= -100 && exponent <= 100) {  // so that no step overflows or underflows
+  Ints whole;
+  if (exponent >= -100 && exponent <= 100) {  // so that no step overflows or underflows
     const auto two_to = [](int32_t e)
                             TREEATTN_LAMBDA { return Floats(Ints{} + ((127 + e) << 23)); };
     const Floats scaled = x * two_to(exponent), reach = two_to(26);
-    Ints steps =
+    whole =
         __builtin_convertvector(scaled > -reach ? scaled < reach ? scaled : reach : -reach, Ints);
-    steps += __builtin_convertvector(steps, Floats) * two_to(-exponent) > x;
-    levels = x != x ? fill : clamped(steps);
+    whole += __builtin_convertvector(whole, Floats) * two_to(-exponent) > x;
   } else {
     int32_t lanes[kWords];
     store(lanes, x);
-    for (int32_t& lane : lanes) lane = quantize(lane, exponent, offset, fill, gain);
-    levels = load<Ints>(lanes);
+    for (int32_t& lane : lanes) lane = steps(lane, exponent);
+    whole = load<Ints>(lanes);
   }
-  return __builtin_convertvector(levels, Floats);
+  return x != x ? fill : finish(whole);
 }
+
+// Of a Linear's input i.
+TREEATTN_INLINE Floats levels_of(const StageCall& call, size_t i, Ints stored) {
+  const Linear& p = call.stage.linear;
+  const int32_t offset = p.offset[i], gain = p.gain[i];
+  const auto clamped = [&](Ints whole) TREEATTN_LAMBDA {
+    whole = clamp(whole - offset, Ints{} - 32767, Ints{} + 32767) * gain >> 8;
+    return clamp(whole, Ints{} - 127, Ints{} + 127);
+  };
+  return __builtin_convertvector(read_steps(call, stored, p.exponent[i], p.fill[i], clamped),
+                                 Floats);
+}
+
+// Of the filters' channel c.
+TREEATTN_INLINE Floats samples_of(const StageCall& call, size_t c, Ints stored) {
+  const Filters& filters = call.stage.filters;
+  const auto clamped = [offset = filters.offset[c]](Ints whole) TREEATTN_LAMBDA {
+    return clamp(whole - offset, Ints{} - 32768, Ints{} + 32767);
+  };
+  return Floats(read_steps(call, stored, filters.exponent[c], 0, clamped));
+}
+
+// What a Linear or filters read. Levels are floats, and samples the bits of integers.
+struct Reader {
+  const StageCall& call;
+  const bool linear = call.stage.operation == Operation::linear;
+  const size_t inputs = linear ? call.stage.linear.columns.size() : call.stage.source.channels;
+
+  TREEATTN_INLINE uint32_t column(size_t i) const {
+    return linear ? call.stage.linear.columns[i] : i;
+  }
+  TREEATTN_INLINE float padding(size_t i) const { return linear ? call.stage.linear.fill[i] : 0; }
+  TREEATTN_INLINE Floats read(size_t i, Ints stored) const {
+    return linear ? levels_of(call, i, stored) : samples_of(call, i, stored);
+  }
+};
 
 // For one vector of rows: [places + 1, inputs], where the last place is the padding.
 TREEATTN_INLINE void write_levels(const StageCall& call, size_t row) {
-  const Linear& p = call.stage.linear;
+  const Reader reader{call};
   const Map map = call.stage.source;
-  const size_t inputs = p.columns.size();
+  const size_t inputs = reader.inputs;
   const int32_t* from = static_cast<const int32_t*>(call.from) + row;
   for (size_t i = 0; i < inputs; ++i) {
     for (uint32_t place = 0; place < map.places(); ++place) {
-      const Ints stored = load<Ints>(from + map.index(place, p.columns[i]) * call.length);
-      store(call.levels + (place * inputs + i) * kWords, levels_of(call, i, stored));
+      const Ints stored = load<Ints>(from + map.index(place, reader.column(i)) * call.length);
+      store(call.levels + (place * inputs + i) * kWords, reader.read(i, stored));
     }
-    store(call.levels + (map.places() * inputs + i) * kWords, Floats{} + float(p.fill[i]));
+    store(call.levels + (map.places() * inputs + i) * kWords, Floats{} + reader.padding(i));
   }
 }
 
 // The same for a single row, with its places in the lanes.
 TREEATTN_INLINE void write_row_levels(const StageCall& call) {
-  const Linear& p = call.stage.linear;
+  const Reader reader{call};
   const Map map = call.stage.source;
-  const size_t inputs = p.columns.size();
+  const size_t inputs = reader.inputs;
   for (size_t i = 0; i < inputs; ++i) {
-    const int32_t* from = static_cast<const int32_t*>(call.from) + map.index(0, p.columns[i]);
+    const int32_t* from = static_cast<const int32_t*>(call.from) + map.index(0, reader.column(i));
     for (size_t first = 0, step = map.index(1, 0); first < map.places(); first += kWords) {
       const size_t count = map.places() - first < kWords ? map.places() - first : kWords;
       Ints stored = Ints{} + load<int32_t>(from + first * step);
       for (size_t k = 1; k < count; ++k) stored[k] = load<int32_t>(from + (first + k) * step);
-      const Floats levels = levels_of(call, i, stored);
-      for (size_t k = 0; k < count; ++k) call.levels[(first + k) * inputs + i] = levels[k];
+      const Floats levels = reader.read(i, stored);
+      for (size_t k = 0; k < count; ++k)
+        store(call.levels + (first + k) * inputs + i, Ints(levels)[k]);
     }
-    call.levels[map.places() * inputs + i] = p.fill[i];
+    call.levels[map.places() * inputs + i] = reader.padding(i);
   }
 }
 
@@ -156,6 +188,39 @@ TREEATTN_INLINE void weigh_row(const StageCall& call, uint32_t position) {
   }
 }
 
+// Sums and rises of all scales come from one pass outwards from the middle.
+template <class Lanes>
+TREEATTN_INLINE void filter(const StageCall& call, uint32_t position, size_t row) {
+  constexpr size_t kLanes = sizeof(Lanes) / sizeof(int32_t);
+  const std::vector<Filter>& bank = call.stage.filters.bank;
+  const size_t channels = call.stage.source.channels;
+  const uint32_t* middle = call.places + call.window.taps() / 2;
+  int32_t largest = 0;
+  for (const Filter each : bank) largest = each.scale > largest ? each.scale : largest;
+  for (size_t c = 0; c < channels; ++c) {
+    Lanes steps[1 << Filter::kMaxScale], boxes[Filter::kMaxScale + 1][2], sum{}, rise{};
+    for (int32_t scale = 0, t = 0; scale <= largest; ++scale) {
+      for (; t < 1 << scale; ++t) {
+        const Lanes later = load<Lanes>(call.levels + (middle[t] * channels + c) * kLanes);
+        const Lanes earlier = load<Lanes>(call.levels + (middle[-1 - t] * channels + c) * kLanes);
+        sum += later + earlier, rise += steps[t] = later - earlier;
+      }
+      boxes[scale][Filter::kSum] = sum, boxes[scale][Filter::kRise] = rise;
+    }
+    const int32_t* weights = call.bands;
+    for (size_t f = 0; f < bank.size(); ++f) {
+      const Filter each = bank[f];
+      Lanes total{};
+      if (each.kind < Filter::kFirstBand) {
+        total = boxes[each.scale][each.kind];
+      } else {
+        for (int32_t t = 0; t < each.half(); ++t) total += steps[t] * *weights++;
+      }
+      put(call, position, c * bank.size() + f, row, each.value(total));
+    }
+  }
+}
+
 template <class Lanes>
 TREEATTN_INLINE void pool(const StageCall& call, uint32_t position, size_t row) {
   const Map map = call.stage.source;
@@ -183,8 +248,9 @@ __attribute__((flatten)) void TREEATTN_ISA::run_stage(const StageCall& call) {
   const Map map = call.stage.source;
   const Window window = call.window;
   const bool linear = call.stage.operation == Operation::linear, single = call.length == 1;
+  const bool filters = call.stage.operation == Operation::filters;
   for (size_t row = 0; row < call.length; row += kWords) {
-    if (linear) single ? write_row_levels(call) : write_levels(call, row);
+    if (linear || filters) single ? write_row_levels(call) : write_levels(call, row);
     for (uint32_t position = 0; position < window.positions(); ++position) {
       const uint32_t down = position / window.across.count, across = position % window.across.count;
       for (uint32_t j = 0, *place = call.places; j < window.down.size; ++j) {
@@ -196,6 +262,8 @@ __attribute__((flatten)) void TREEATTN_ISA::run_stage(const StageCall& call) {
       }
       if (linear) {
         single ? weigh_row(call, position) : weigh(call, position, row);
+      } else if (filters) {
+        single ? filter<int32_t>(call, position, 0) : filter<Ints>(call, position, row);
       } else {
         single ? pool<int32_t>(call, position, 0) : pool<Ints>(call, position, row);
       }

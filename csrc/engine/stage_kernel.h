@@ -1,4 +1,4 @@
-// Linear and pooling stages on the lines of a chunk, which StagedEngine describes.
+// Linear, filter and pooling stages on the lines of a chunk, which StagedEngine describes.
 #pragma once
 
 #include "format/forest.h"
@@ -14,9 +14,10 @@ struct StageCall {
   const Stage& stage;
   Window window;
   const float* weights;
-  size_t length;     // of a line; 1 for a single row, whose outputs then take the lanes
-  const void* from;  // floats if the stage reads the input, and else integers
-  int32_t* to;       // which is added to, if the stage adds
+  const int32_t* bands;  // the weights of each band in turn
+  size_t length;         // of a line; 1 for a single row, whose outputs then take the lanes
+  const void* from;      // floats if the stage reads the input, and else integers
+  int32_t* to;           // which is added to, if the stage adds
   float* levels;     // room for kLineStep rows of the source and one more place, and for a window
   uint32_t* places;  // room for the taps
 };

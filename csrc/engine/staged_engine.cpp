@@ -23,6 +23,15 @@ std::vector<float> tiled_weights(const Linear& linear) {
   return weights;
 }
 
+std::vector<int32_t> band_weights(const Filters& filters) {
+  std::vector<int32_t> weights;
+  for (const Filter filter : filters.bank) {
+    for (int32_t t = 0; filter.kind >= Filter::kFirstBand && t < filter.half(); ++t)
+      weights.push_back(filter.weight(t));
+  }
+  return weights;
+}
+
 // The first value that starts a cache line, so that no vector lies in two.
 template <typename T>
 T* start(std::vector<T>& values) {
@@ -88,11 +97,18 @@ class StagedEngine::Chunk {
   void run_kernel(const Step& step, int32_t* to) {
     const Stage& stage = step.stage;
     const size_t places = (stage.source.places() + size_t{1}) * std::min(length_, kLineStep);
-    const size_t levels = (places + step.window.taps()) * stage.linear.columns.size();
+    const size_t levels =
+        (places + step.window.taps()) * (stage.linear.columns.size() + stage.filters.offset.size());
     const void* from = stage.reads_input ? static_cast<void*>(start(input_)) : start(passed_);
-    const StageCall call{
-        stage, step.window, step.weights.data(),   length_,
-        from,  to,          room(levels_, levels), room(places_, step.window.taps())};
+    const StageCall call{stage,
+                         step.window,
+                         step.weights.data(),
+                         step.bands.data(),
+                         length_,
+                         from,
+                         to,
+                         room(levels_, levels),
+                         room(places_, step.window.taps())};
     TREEATTN_ON(engine_.isa_, run_stage(call));
   }
 
@@ -140,10 +156,15 @@ StagedEngine::StagedEngine(const Network& network)
     : network_(network), widest_(network.input.size()) {
   for (const Stage& stage : network.stages) {
     Step& step = steps_.emplace_back(Step{stage, stage.window.value_or(Window::whole(stage.source)),
-                                          tiled_weights(stage.linear), nullptr});
+                                          tiled_weights(stage.linear), band_weights(stage.filters),
+                                          nullptr});
     if (stage.operation == Operation::trees)
       step.forest = std::make_unique<ForestEngine>(stage.forest);
-    const double each = step.forest ? step.forest->walker.cycles() / 8 : step.weights.size() / 16.0;
+    const double each = step.forest
+                            ? step.forest->walker.cycles() / 8
+                            : (step.weights.size() + stage.filters.offset.size() *
+                                                         (step.bands.size() + step.window.taps())) /
+                                  16.0;
     cycles_ += stage.source.size() + stage.target.places() * each;
     has_trees_ |= step.forest != nullptr;
     widest_ = std::max<size_t>(widest_, stage.target.size());

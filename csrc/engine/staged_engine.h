@@ -25,6 +25,7 @@ class StagedEngine {
     const Stage& stage;
     Window window;
     std::vector<float> weights;  // [tiles of outputs, terms, kWeightTile]
+    std::vector<int32_t> bands;
     std::unique_ptr<ForestEngine> forest;
   };
   class Chunk;

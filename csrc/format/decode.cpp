@@ -34,6 +34,13 @@ Linear decode_linear(const uint8_t* data, const PackedLinear& packed) {
           packed.activation};
 }
 
+Filters decode_filters(const uint8_t* data, const PackedFilters& packed, uint32_t channels) {
+  Filters filters{
+      unpack(data, packed.exponent, channels), unpack(data, packed.offset, channels), {}};
+  for (uint32_t f = 0; f < packed.count; ++f) filters.bank.push_back(packed.at(data, f));
+  return filters;
+}
+
 // The stored indices of the conditions that slots read, ascending.
 std::vector<uint32_t> conditions_in_use(const uint8_t* data, const PackedForest& packed) {
   std::vector<uint32_t> used(packed.n_slots);
@@ -109,7 +116,7 @@ Network decode(const Model& model) {
     network.origin.push_back(model.origin_of(v));
   }
   model.for_each_stage([&](const PackedStage& packed) {
-    Stage stage{packed.operation, packed.reads_input, packed.adds, {}, {}, {},
+    Stage stage{packed.operation, packed.reads_input, packed.adds, {}, {}, {}, {},
                 packed.source,    packed.target()};
     const Window whole = Window::whole(packed.source);
     if (memcmp(&packed.window, &whole, sizeof whole) != 0) stage.window = packed.window;
@@ -117,6 +124,8 @@ Network decode(const Model& model) {
       stage.linear = decode_linear(model.data, packed.forest.projection);
     if (stage.operation == Operation::trees)
       stage.forest = decode_forest(model.data, packed.forest);
+    if (stage.operation == Operation::filters)
+      stage.filters = decode_filters(model.data, packed.filters, packed.source.channels);
     network.stages.push_back(std::move(stage));
   });
   return network;

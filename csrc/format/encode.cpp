@@ -182,16 +182,38 @@ void write_linear(const Linear& p, size_t groups, BitWriter& out) {
   out.dense_array(weights);
 }
 
-// The units of `alone`, a network that is this forest, go in the middle.
-void write_forest(const Forest& forest, const Network* alone, BitWriter& out) {
+// Tables for the columns of one tap, which the slots count through once for each tap; unless
+// they would count too far.
+std::optional<Tables> arrange_by_tap(std::vector<Forest::Test> conditions, uint64_t n_slots,
+                                     uint32_t tap_step) {
+  std::vector<uint32_t> taps;
+  for (Forest::Test& test : conditions) {
+    taps.push_back(test.feature / tap_step);
+    test.feature %= tap_step;
+  }
+  Tables tables = arrange(conditions, n_slots);
+  uint64_t total = 0;
+  for (const TablePlan& table : tables.plans) total += table.count();
+  for (size_t c = 0; c < taps.size(); ++c) {
+    if ((taps[c] + 1) * total > kMaxCount) return {};
+    tables.index[c] += taps[c] * total;
+  }
+  return tables;
+}
+
+// The units of `alone`, a network that is this forest, go in the middle. With a `tap_step` it may
+// write nothing, and return false.
+bool write_forest(const Forest& forest, const Network* alone, uint32_t tap_step, BitWriter& out) {
   check(forest);
   Levels levels = in_level_order(forest);
   std::vector<Forest::Test> conditions = keep_used_conditions(forest, levels);
   const Linear projection = keep_used_projections(forest.projection, conditions);
   uint64_t n_slots = 0;
   for (const std::vector<Slot>& chain : levels.chains) n_slots += chain.size();
-  const Tables tables = arrange(conditions, n_slots);
-  const SlotPlan slots = cheapest_slots(levels, tables);
+  const std::optional<Tables> tables =
+      tap_step ? arrange_by_tap(conditions, n_slots, tap_step) : arrange(conditions, n_slots);
+  if (!tables) return false;
+  const SlotPlan slots = cheapest_slots(levels, *tables);
   std::vector<int32_t> scales;
   for (const Forest::Tree& tree : forest.trees) scales.push_back(tree.scale);
 
@@ -204,10 +226,19 @@ void write_forest(const Forest& forest, const Network* alone, BitWriter& out) {
   if (alone) write_units(*alone, out);
   out.array(scales);
   write_linear(projection, 1, out);
-  for (const TablePlan& table : tables.plans) table.write(out);
+  for (const TablePlan& table : tables->plans) table.write(out);
   out.links(levels.inner);
   slots.write(out);
   out.dense_array(levels.leaves);
+  return true;
+}
+
+// Whether that is smaller.
+bool taps_share_tables(const Forest& forest, uint32_t channels) {
+  if (forest.n_columns == channels || !forest.projection.bias.empty()) return false;
+  BitWriter apart = BitWriter::counter(), shared = BitWriter::counter();
+  write_forest(forest, nullptr, 0, apart);
+  return write_forest(forest, nullptr, channels, shared) && shared.size() < apart.size();
 }
 
 // Returns the shape of the stage's values.
@@ -226,7 +257,17 @@ Map write_stage(const Stage& stage, Map source, BitWriter& out) {
     require(stage.forest.n_columns == window.taps() * source.channels,
             "a forest's columns are not those of its window");
     out.number(target.channels = stage.forest.bias.size());
-    write_forest(stage.forest, nullptr, out);
+    const bool shared = taps_share_tables(stage.forest, source.channels);
+    out.bits(shared, 1);
+    write_forest(stage.forest, nullptr, shared ? source.channels : 0, out);
+  } else if (const Filters& filters = stage.filters; stage.operation == Operation::filters) {
+    require(filters.exponent.size() == source.channels && filters.offset.size() == source.channels,
+            "filters need an exponent and an offset for each channel");
+    out.number(target.channels = source.channels * filters.bank.size());
+    std::vector<int32_t> scales, kinds;
+    for (const Filter filter : filters.bank)
+      scales.push_back(filter.scale), kinds.push_back(filter.kind);
+    for (const auto& values : {filters.exponent, filters.offset, scales, kinds}) out.array(values);
   } else if (const Linear& linear = stage.linear; stage.operation == Operation::linear) {
     check(linear, window.taps());
     const size_t groups = count_groups(linear);
@@ -269,7 +310,7 @@ std::vector<uint8_t> encode(const Network& network) {
   if (const Forest& forest = network.stages[0].forest; network.is_one_forest()) {
     require(forest.bias.size() == network.unit.size(),
             "bias, unit and origin must have the same length");
-    write_forest(forest, &network, out);
+    write_forest(forest, &network, 0, out);
   } else {
     write_stages(network, out);
   }

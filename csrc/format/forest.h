@@ -17,6 +17,11 @@ struct Linear {
   Activation activation = Activation::none;
 };
 
+struct Filters {
+  std::vector<int32_t> exponent, offset;  // [channels]
+  std::vector<Filter> bank;
+};
+
 struct Forest {
   struct Test {
     Kind kind;
@@ -51,6 +56,7 @@ struct Stage {
   bool reads_input, adds;
   std::optional<Window> window;  // or else all of the source
   Linear linear;
+  Filters filters;
   Forest forest;       // of whose task, units and origins only the network's count
   Map source, target;  // which `decode` works out
 };

@@ -1,11 +1,12 @@
 # From a CSV file to firmware on QEMU's Cortex-M3 board. All that is made goes to the current folder.
 #   make run      prints what the firmware predicts for each row of $(TABLE).test.csv
 #   make check    compares that with Python
-# TABLE is wine, breast_cancer, diabetes, or the stem of your own .train.csv and .test.csv.
+# TABLE is wine, breast_cancer, diabetes, motion, or the stem of your own .train.csv and .test.csv.
+# motion is a recording, as your own is if FIT has --window. The firmware then reads it as a stream.
 # To run a model that you already have, put its model.h and some float32 rows.bin here.
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 TABLE ?= wine
-FIT ?= --max-bytes 512
+FIT ?= --max-bytes 512 $(if $(filter motion,$(TABLE)),--window 64 --hop 32)
 PYTHON ?= python
 OPTIMIZE ?= -O2
 MAIN ?= $(HERE)main.c

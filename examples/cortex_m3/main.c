@@ -1,17 +1,17 @@
-// Prints each row's label or value, and its scores. A real device would read its sensors; this one
-// reads the file rows.bin from the host, through semihosting.
+// Prints the label or value of each row or window, and its scores. A real device would read its
+// sensors; this one reads the file rows.bin from the host, through semihosting.
 #include <stdio.h>
 
 #include "model.h"
 
-static void print_prediction(const float* row) {
+static void print(const int32_t* scores) {
 #if HAS_CLASSES
-  printf("%s:", model_label(model_predict(row)));
+  printf("%s:", model_label(model_class(scores)));
 #else
-  double values[MODEL_N_OUTPUTS];
-  model_predict(row, values);
-  printf("%.6g:", values[0]);
+  printf("%.6g:", model_value(scores, 0));
 #endif
+  for (int v = 0; v < MODEL_N_OUTPUTS; ++v) printf(" %ld", (long)scores[v]);
+  printf("\n");
 }
 
 int main(void) {
@@ -20,13 +20,19 @@ int main(void) {
     perror("rows.bin");
     return 1;
   }
+  int32_t scores[MODEL_N_OUTPUTS];
+#ifdef MODEL_HOP
+  static model_state state;
+  model_sample sample[MODEL_N_CHANNELS];
+  while (fread(sample, sizeof sample, 1, rows) == 1) {
+    if (model_push(&state, sample, scores)) print(scores);
+  }
+#else
   float row[MODEL_N_COLUMNS];
   while (fread(row, sizeof row, 1, rows) == 1) {
-    print_prediction(row);
-    int32_t scores[MODEL_N_OUTPUTS];
     model_scores(row, scores);
-    for (int v = 0; v < MODEL_N_OUTPUTS; ++v) printf(" %ld", (long)scores[v]);
-    printf("\n");
+    print(scores);
   }
+#endif
   return 0;
 }

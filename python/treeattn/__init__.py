@@ -13,9 +13,16 @@ _HOMES = {
     "Codes": "treeattn.codes",
     "Thresholds": "treeattn.nn.thresholds",
     "TreeAttention": "treeattn.nn.tree_attention",
+    "TreeConv1d": "treeattn.nn.tree_conv",
+    "TreeConv2d": "treeattn.nn.tree_conv",
+    "BoxFilters": "treeattn.nn.filters",
+    "BandFilters": "treeattn.nn.filters",
     "WithLoss": "treeattn.nn.with_loss",
     "TreeAttentionClassifier": "treeattn.tabular.estimators",
     "TreeAttentionRegressor": "treeattn.tabular.estimators",
+    "SignalClassifier": "treeattn.sensing.estimators",
+    "SignalRegressor": "treeattn.sensing.estimators",
+    "ImageClassifier": "treeattn.sensing.estimators",
     "anneal": "treeattn.nn.schedule",
     "calibrate": "treeattn.nn.schedule",
     "round_weights": "treeattn.nn.rounding",
@@ -43,12 +50,19 @@ if TYPE_CHECKING:
     from treeattn.io.function_files import read_function as read_function
     from treeattn.model import Model as Model
     from treeattn.model import get_include as get_include
+    from treeattn.nn.filters import BandFilters as BandFilters
+    from treeattn.nn.filters import BoxFilters as BoxFilters
     from treeattn.nn.rounding import round_weights as round_weights
     from treeattn.nn.schedule import anneal as anneal
     from treeattn.nn.schedule import calibrate as calibrate
     from treeattn.nn.thresholds import Thresholds as Thresholds
     from treeattn.nn.tree_attention import TreeAttention as TreeAttention
+    from treeattn.nn.tree_conv import TreeConv1d as TreeConv1d
+    from treeattn.nn.tree_conv import TreeConv2d as TreeConv2d
     from treeattn.nn.with_loss import WithLoss as WithLoss
+    from treeattn.sensing.estimators import ImageClassifier as ImageClassifier
+    from treeattn.sensing.estimators import SignalClassifier as SignalClassifier
+    from treeattn.sensing.estimators import SignalRegressor as SignalRegressor
     from treeattn.tabular.estimators import TreeAttentionClassifier as TreeAttentionClassifier
     from treeattn.tabular.estimators import TreeAttentionRegressor as TreeAttentionRegressor
     from treeattn.train.fit import fit as fit

@@ -4,6 +4,8 @@ B rows, X inputs, T trees of N nodes and L = N + 1 leaves, K slots to a node, V 
 `treeattn.functional` has the same functions on native kernels.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -71,3 +73,26 @@ def tree(
 ) -> Tensor:
     """Each tree's output, `[B, T, V]`."""
     return traverse(gate(x, select, negate, boundary), leaves, mean=mean)
+
+
+def tree_conv(
+    x: Tensor,
+    cuts: Tensor,
+    select: Tensor,
+    negate: Tensor,
+    boundary: Tensor,
+    leaves: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    """`TreeConv` without padding: `[B, C, *places]` and cuts `[C, count]` to `[B, V, *positions]`.
+
+    The trees' inputs go tap by tap, then channel by channel, then cut by cut.
+    """
+    bits = x.movedim(1, -1).unsqueeze(-1) > cuts
+    for axis, (size, step, apart) in enumerate(zip(kernel_size, stride, dilation, strict=True), 1):
+        bits = bits.unfold(axis, apart * (size - 1) + 1, step)[..., ::apart]
+    bits = bits.movedim((x.dim() - 1, x.dim()), (-2, -1)).flatten(x.dim() - 1)
+    out = join(tree(bits.flatten(0, -2), select, negate, boundary, leaves, mean=True))
+    return out.unflatten(0, bits.shape[:-1]).movedim(-1, 1)

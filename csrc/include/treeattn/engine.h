@@ -13,7 +13,9 @@ namespace treeattn {
 
 // A view of `count` rows of the model's n_columns. Each value is first rounded to float32.
 struct Rows {
-  std::variant<const float*, const double*, const uint8_t*, const int32_t*, const int64_t*> data;
+  std::variant<const float*, const double*, const uint8_t*, const int32_t*, const int64_t*,
+               const int16_t*>
+      data;
   size_t count;
   ptrdiff_t row_step, column_step = 1;  // in values: (columns, 1) row by row, (1, count) by column
 };

@@ -55,13 +55,17 @@ TREEATTN_PORTABLE constexpr int32_t within(int32_t value, int32_t size) {
   return value < -size ? -size : value > size ? size : value;
 }
 
+// floor(x * 2^exponent). It is exact up to 2^26 in size, and an infinity is beyond that.
+TREEATTN_PORTABLE constexpr int32_t steps(uint32_t bits, int32_t exponent) {
+  return halves(bits, bits << 1 < 0xff000000u ? -exponent : 0) >> 1;
+}
+
 // The level of a float, as a Linear reads it.
 TREEATTN_PORTABLE constexpr int32_t quantize(uint32_t bits, int32_t exponent, int32_t offset,
                                              int32_t fill, int32_t gain = kFullGain) {
-  int32_t level = (halves(bits, -exponent) >> 1) - offset;
+  int32_t level = steps(bits, exponent) - offset;
   if (gain != kFullGain) level = within(level, 32767) * gain >> 8;
-  level = bits << 1 < 0xff000000u ? within(level, 127) : bits >> 31 ? -127 : 127;
-  return is_nan(bits) ? fill : level;
+  return is_nan(bits) ? fill : within(level, 127);
 }
 
 // Sums over `taps` places of `n_inputs` columns each. With several groups, the inputs and the

@@ -2,6 +2,7 @@
 #ifndef TREEATTN_STAGE_H_
 #define TREEATTN_STAGE_H_
 
+#include "treeattn/filters.h"
 #include "treeattn/trees.h"
 
 namespace treeattn {
@@ -15,7 +16,7 @@ inline constexpr uint32_t kMaxStages = 256;
 inline constexpr uint32_t kMaxMap = 1 << 24;  // values of a stage, or places in all of its windows
 inline constexpr uint32_t kPadding = 0xffffffff, kNanBits = 0x7fc00000;
 
-enum class Operation : uint32_t { linear, trees, sum, max, mean };
+enum class Operation : uint32_t { linear, trees, sum, max, mean, filters };
 
 // The values that a stage reads. They lie place by place, or channel by channel if `planar`.
 struct Map {
@@ -81,6 +82,7 @@ struct PackedStage {
   Map source;
   Window window;
   PackedForest forest;  // a linear stage is its `projection`, and any stage has its `n_outputs`
+  PackedFilters filters;
 
   TREEATTN_PORTABLE constexpr Map target() const {
     return {window.down.count, window.across.count, forest.n_outputs, adds};
@@ -93,7 +95,7 @@ struct PackedStage {
 
   constexpr void parse(BitReader& in, Map input, Map passed) {
     *this = PackedStage();
-    operation = static_cast<Operation>(in.number(4));
+    operation = static_cast<Operation>(in.number(5));
     reads_input = in.bits(1);
     adds = in.bits(1);
     source = reads_input ? input : passed;
@@ -101,13 +103,21 @@ struct PackedStage {
     if (in.bits(1)) window.down.parse(in), window.across.parse(in);
     const uint32_t taps = in.product(window.down.size, window.across.size, kMaxColumns);
     const uint32_t positions = in.product(window.down.count, window.across.count, kMaxMap);
-    const bool pools = operation > Operation::trees;
+    const bool pools = operation > Operation::trees && operation != Operation::filters;
     forest.n_columns = in.product(taps, source.channels, pools ? kMaxMap : kMaxColumns);
     forest.n_outputs = pools ? source.channels : in.number(kMaxWidth);
     in.product(positions, taps, kMaxMap);
     in.malformed |= in.product(positions, forest.n_outputs, kMaxMap) == 0 || source.channels == 0 ||
                     (pools && reads_input);
-    if (operation == Operation::trees) forest.parse_counts(in), forest.parse_arrays(in);
+    if (operation == Operation::trees) {
+      forest.tap_step = in.bits(1) ? source.channels : 0;
+      forest.parse_counts(in), forest.parse_arrays(in);
+    }
+    if (operation == Operation::filters && source.channels != 0) {
+      filters.count = forest.n_outputs / source.channels;
+      in.malformed |= forest.n_outputs % source.channels != 0;
+      filters.parse(in, source.channels);
+    }
     if (operation != Operation::linear) return;
     PackedLinear& linear = forest.projection;
     linear.n_outputs = forest.n_outputs, linear.taps = taps;
@@ -120,6 +130,8 @@ struct PackedStage {
 
   bool is_sound(const uint8_t* data) const {
     if (kMaxStages == 0 || operation == Operation::trees) return forest.is_sound(data);
+    if (operation == Operation::filters)
+      return filters.is_sound(data, window.taps(), source.channels);
     return operation != Operation::linear || forest.projection.is_sound(data, source.channels);
   }
 
@@ -127,6 +139,7 @@ struct PackedStage {
   uint64_t bound(const uint8_t* data, uint64_t passed) const {
     if (kMaxStages == 0 || operation == Operation::trees) return forest.bound(data);
     if (operation == Operation::linear) return forest.projection.bound(data);
+    if (operation == Operation::filters) return filters.bound(data);
     const uint64_t sum = passed * window.taps();
     return operation == Operation::sum || (operation == Operation::mean && sum > INT32_MAX)
                ? sum
@@ -141,6 +154,8 @@ struct PackedStage {
       forest.projection.apply(data, view, sums);
     } else if (operation == Operation::trees) {
       forest.score(data, view, sums, sums + forest.n_outputs);
+    } else if (operation == Operation::filters) {
+      filters.apply(data, view, window.taps(), source.channels, sums);
     } else {
       pool(view, sums);
     }

@@ -60,6 +60,7 @@ TREEATTN_PORTABLE constexpr bool compares(Kind kind, int32_t value, uint32_t man
 
 struct PackedForest {
   uint32_t n_columns = 0, n_outputs = 0, n_trees = 0, n_nodes = 0, n_slots = 0;
+  uint32_t tap_step = 0;  // if all taps of a window share the tables, the columns of one tap
   Packed bias, scale;
   PackedLinear projection;
   ConditionTable tables[kKinds];
@@ -109,7 +110,19 @@ struct PackedForest {
     return {bits >> 2, (bits & 2) != 0, (bits & 1) != 0};
   }
 
+  TREEATTN_PORTABLE constexpr uint32_t n_conditions() const {
+    return tables[kAbove].count + tables[kEquals].count + tables[kMissing].count +
+           tables[kProjected].count;
+  }
+
   TREEATTN_PORTABLE constexpr Condition condition(const uint8_t* data, uint32_t index) const {
+    if (tap_step == 0 || n_conditions() == 0) return listed(data, index);
+    Condition result = listed(data, index % n_conditions());
+    result.feature += index / n_conditions() * tap_step;
+    return result;
+  }
+
+  TREEATTN_PORTABLE constexpr Condition listed(const uint8_t* data, uint32_t index) const {
     if (index < tables[kAbove].count) return tables[kAbove].at(data, kAbove, index);
     index -= tables[kAbove].count;
     if (index < tables[kEquals].count) return tables[kEquals].at(data, kEquals, index);
@@ -144,8 +157,8 @@ struct PackedForest {
   template <class Row>
   TREEATTN_PORTABLE uint32_t decide(const uint8_t* data, const Row& row, const int32_t* projected,
                                     uint32_t* truths) const {
-    uint32_t total = 0, index = 0, word = 0;
-    for (const ConditionTable& table : tables) total += table.count;
+    const uint32_t total = n_conditions();
+    uint32_t index = 0, word = 0;
     if (total > kMaxKnown || total / kKnownPerTree > n_trees) return 0;
     for (uint32_t k = 0; k < kKinds; ++k) {
       const ConditionTable& table = tables[k];

@@ -29,7 +29,7 @@ def _examples(*lines: str) -> str:
 )
 @click.version_option(__version__, prog_name="treeattn")
 def treeattn() -> None:
-    """Learns a few kilobytes of readable trees from a table or a Boolean function."""
+    """Learns a few kilobytes of readable trees from a table, a signal or a Boolean function."""
 
 
 @treeattn.command(
@@ -37,6 +37,7 @@ def treeattn() -> None:
         "fit train.csv -o model.tam --max-bytes 4K",
         "fit houses.parquet -o model.tam --target price --ignore id",
         "fit day1.csv day2.csv -o model.tam --group machine --projections 0",
+        "fit walks/*.csv -o steps.tam --window 128 --target activity --group subject",
         "fit adder.pla -o adder.tam",
     )
 )
@@ -47,6 +48,21 @@ def treeattn() -> None:
     "--task",
     type=click.Choice(["classify", "regress"]),
     help="By default, words and a few whole numbers are classes.",
+)
+@click.option(
+    "--window",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Take the rows as a signal's samples, and learn from windows of so many.",
+)
+@click.option(
+    "--hop",
+    type=click.IntRange(1, 2**30),
+    metavar="N",
+    help="Samples from one window to the next.  [default: half a window]",
+)
+@click.option(
+    "--images", is_flag=True, default=None, help="An .npz file holds images, not signals."
 )
 @click.option("--max-bytes", type=byte_count, metavar="N", help="The largest size: 4096, or 4K.")
 @click.option(
@@ -104,11 +120,11 @@ def treeattn() -> None:
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 @reads_tables
 def fit(**options: Any) -> None:
-    """Learns a model from tables or a Boolean function.
+    """Learns a model from tables, recordings, images or a Boolean function.
 
-    DATA is CSV, TSV or Parquet, or else .pla or .truth; any of them may be gzipped. Several files
-    of one kind are joined, and - is standard input. The model remembers the options that say how
-    to read a table.
+    DATA is CSV, TSV or Parquet, or .pla or .truth, any of them gzipped or not; or else .npz.
+    Several files of one kind are joined, and - is standard input. The model remembers the options
+    that say how to read a table.
     """
     from treeattn.cli import fitting
 
@@ -130,7 +146,7 @@ def fit(**options: Any) -> None:
 @_KEEP_TOTALS
 @reads_tables
 def predict(**options: Any) -> None:
-    """Writes a prediction for each row, in order.
+    """Writes a prediction for each row, or for each window of a recording, in order.
 
     Columns are found by name, and others are ignored. The file may be larger than memory.
     """
@@ -198,10 +214,9 @@ def show(plot: Path | None, data: Path | None, row: int | None, **options: Any) 
 @click.option(
     "--input",
     type=click.Choice(["float", "int16", "int8", "uint8"]),
-    default="float",
-    help="The type of a header's rows.",
+    help="The type of a header's rows.  [default: float, or that of the fitted samples]",
 )
-def export(model: Path, output: Path, unroll: bool, input: str) -> None:
+def export(model: Path, output: Path, unroll: bool, input: str | None) -> None:
     """Writes a model as a C header, bare bytes or a circuit.
 
     A .h file stands alone, a .bin holds the bytes that the runtime reads, and a .aig is binary
@@ -212,7 +227,7 @@ def export(model: Path, output: Path, unroll: bool, input: str) -> None:
     check_output(output, [model])
     loaded = Model.load(model)
     loaded.export(output, unroll=unroll, input=input)
-    estimated = output.suffix in (".h", ".hpp") and not unroll and input == "float"
+    estimated = output.suffix in (".h", ".hpp") and not unroll and input is None
     click.echo(f"wrote {output}" + (f": {loaded.costs()}" if estimated else ""))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from treeattn.model import Model, Task
 from treeattn.model.rows import RowReader, column_places
 from treeattn.table.frames import Table, find_columns
 from treeattn.table.values import Reading
+
+if TYPE_CHECKING:
+    from treeattn.cli.sensed import SensedInput
 
 Rows = NDArray[np.float32]
 Batches = Iterator[tuple[Rows, Table]]  # the model's rows, and the further columns asked for
@@ -27,6 +31,8 @@ def coded(model: Model) -> Model:
 
 
 class TableInput:
+    leading: tuple[str, ...] = ()  # columns that `with_columns` gives unasked
+
     def __init__(self, path: Path, told: Reading, model: Model, keep_totals: bool) -> None:
         self._keep_totals = keep_totals
         self._schema = schema = model.schema
@@ -83,6 +89,8 @@ class TableInput:
 
 
 class FunctionInput:
+    leading: tuple[str, ...] = ()
+
     def __init__(self, path: Path, model: Model) -> None:
         if model.task is not Task.BITS:
             raise ValueError(f"{path} is a Boolean function, but the model does not predict bits")
@@ -111,9 +119,11 @@ class FunctionInput:
 
 def open_input(
     path: Path, reading: Reading, model: Model, keep_totals: bool
-) -> TableInput | FunctionInput:
-    return (
-        FunctionInput(path, model)
-        if is_function_file(path)
-        else TableInput(path, reading, model, keep_totals)
-    )
+) -> "TableInput | FunctionInput | SensedInput":
+    if model.schema.sensor is not None:
+        from treeattn.cli.sensed import SensedInput  # which imports pandas
+
+        return SensedInput(path, reading, model)
+    if is_function_file(path):
+        return FunctionInput(path, model)
+    return TableInput(path, reading, model, keep_totals)

@@ -33,9 +33,10 @@ def predict(
     _check_destination(output, [model, data])
     loaded = Model.load(model)
     columns = _Columns(loaded, proba, raw)
-    batches = open_input(data, reading, loaded, keep_totals).with_columns(keep)
+    source = open_input(data, reading, loaded, keep_totals)
+    batches = source.with_columns(keep)
     # The header waits for the first batch, so that a bad file gives no output.
-    pending = _csv([[columns.cell(name)] for name in [*keep, *columns.names]])
+    pending = _csv([[columns.cell(name)] for name in [*source.leading, *keep, *columns.names]])
     with nullcontext(sys.stdout.buffer) if output is None else open_atomically(output) as file:
         for rows, kept in batches:
             cells = list(map(columns.copy, kept.columns))

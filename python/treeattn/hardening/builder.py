@@ -12,14 +12,23 @@ from treeattn.hardening.clamping import (
     deviations,
     share_above,
 )
-from treeattn.hardening.linear import Grid, Reals, Rounded, for_thresholds, round_linear
+from treeattn.hardening.linear import (
+    Grid,
+    Reals,
+    Rounded,
+    for_thresholds,
+    round_linear,
+    sample_steps,
+)
 from treeattn.hardening.windows import inside
 from treeattn.model import Conditions, Forest, Linear, Task
+from treeattn.model.filters import SUM, Filter, Filters
 from treeattn.model.forest import Activation, above
 from treeattn.model.stages import Axis, Network, Pool, Shape, Stage, Window
 
 _MAX_PASSED, _MAX_SUM = 2**24, 2**31 - 1  # the format's limits
 _MAX_BIAS = 2**29
+_CUT_STEPS = 16  # at least, from one shortened cut to the next
 _MAX_NOISE = 0.1  # of an output's deviation, that sharing one step between its inputs may cause
 
 
@@ -117,6 +126,14 @@ class Builder:
         if not self.stages or uneven or (kind is Pool.MAX and (self.unit < 0).any()):
             return False
         taps = 1 if kind is Pool.MAX else window[0].size * window[1].size
+        too_large = isinstance(self._maker(), Filters) or self.bound * taps > _MAX_PASSED
+        if (
+            kind is Pool.SUM
+            and too_large
+            and not isinstance(self._maker(), Linear)
+            and (counts == divisor).all()
+        ):
+            kind, divisor = Pool.MEAN, 1
         if (excess := self.bound * taps / (_MAX_PASSED if kind is Pool.SUM else _MAX_SUM)) > 1:
             self._coarsen(int(np.ceil(np.log2(excess))))
         bound = self.bound * (taps if kind is Pool.SUM else 1)
@@ -143,7 +160,24 @@ class Builder:
             self._add(linear, None, unit, rounded.origin, 2**23)
             return above(features, values.ravel()), None, kept
         self.settle()
-        unit, origin = self.unit.reshape(-1, 1), self.origin.reshape(-1, 1)
+        values, flipped = self._stored(cuts, self.unit.reshape(-1, 1), self.origin.reshape(-1, 1))
+        order = np.arange(self.shape.size).reshape(self.shape).transpose(2, 0, 1).ravel()
+        return above(order.repeat(count), values.ravel()), None, flipped
+
+    def compare_windows(self, cuts: Reals, window: Window) -> tuple[Conditions, np.ndarray]:
+        """Likewise for cuts [channels, count], at each tap of a window. Padding is zeros."""
+        self.settle()
+        values, flipped = self._stored(cuts, *(x[:, None] for x in self._of_channels()))
+        if isinstance(self._maker(), Linear | Forest):
+            values = _shortened(values)
+        taps = window[0].size * window[1].size
+        features = np.arange(taps * len(cuts)).repeat(cuts.shape[1])
+        conditions = above(features, np.tile(values.ravel(), taps))
+        if (inside(window, self.shape) < taps).any():
+            conditions = replace(conditions, if_missing=np.tile((cuts.ravel() < 0) ^ flipped, taps))
+        return conditions, np.tile(flipped, taps)
+
+    def _stored(self, cuts: Reals, unit: Reals, origin: Reals) -> tuple[Reals, np.ndarray]:
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             values = np.where(
                 unit == 0, np.where(origin > cuts, -np.inf, np.inf), (cuts - origin) / unit
@@ -152,17 +186,21 @@ class Builder:
         # `x > t` is `x > the float32 below t`, and `x < t` is its negation for the next one down.
         lower = (nearest > values) | ((unit < 0) & (nearest == values))
         values = np.where(lower, np.nextafter(nearest, np.float32(-np.inf)), nearest)
-        values = np.floor(values) if self.stages else values
-        order = np.arange(self.shape.size).reshape(self.shape).transpose(2, 0, 1).ravel()
-        return above(order.repeat(count), values.ravel()), None, (unit < 0).repeat(count)
+        return np.floor(values) if self.stages else values, (unit < 0).repeat(cuts.shape[1])
 
-    def add_forest(self, forest: Forest) -> None:
-        sizes = (
-            [tree.scale for tree in forest.trees],
-            [np.abs(t.leaves).max() for t in forest.trees],
-        )
-        bound = np.abs(forest.bias).max() + sum(sizes[0]) * float(max(sizes[1]))
-        self._add(forest, None, forest.unit.astype(np.float64), forest.origin, bound)
+    def filter(self, bank: tuple[Filter, ...], units: Reals, window: Window, ranges: Reals) -> None:
+        """`units` are those of the filters' values, where a sample's is 1."""
+        self.settle()
+        unit, origin = self._of_channels()
+        exponent, offset = sample_steps((ranges - origin) / np.where(unit == 0, 1, unit))
+        step = (unit / np.exp2(exponent))[:, None]
+        steps = np.where([each.is_band for each in bank], abs(step), step) * units
+        origins = (origin[:, None] + step * offset[:, None]) * [each.kind == SUM for each in bank]
+        filters = Filters(exponent.astype(np.int8), offset.astype(np.int32), bank)
+        self._add(filters, window, steps.ravel(), origins.ravel(), filters.bound)
+
+    def add_forest(self, forest: Forest, window: Window | None = None) -> None:
+        self._add(forest, window, forest.unit.astype(np.float64), forest.origin, forest.bound)
 
     def suits(self, task: Task) -> bool:
         """Whether the values so far can be the scores."""
@@ -253,20 +291,30 @@ class Builder:
         return rounded._replace(origin=rounded.origin + bias)
 
     def _coarsen(self, bits: int) -> None:
-        """Makes room for a sum. Only pooling follows the last Linear."""
+        """Makes room for a sum."""
         at = max(
             at for at, stage in enumerate(self.stages) if not isinstance(stage.operation, Pool)
         )
         linear = self.stages[at].operation
-        assert isinstance(linear, Linear)
+        if not isinstance(linear, Linear):
+            raise ValueError("the sum of so many places could overflow; pool them in two steps")
         self.stages[at] = replace(
             self.stages[at], operation=replace(linear, shift=linear.shift + np.uint8(bits))
         )
         self.unit, self.bound = self.unit * 2**bits, self.bound / 2**bits
 
+    def _maker(self) -> object:
+        """The last operation that does not pool, if any."""
+        makers = [s.operation for s in self.stages if not isinstance(s.operation, Pool)]
+        return makers[-1] if makers else None
+
+    def _of_channels(self) -> tuple[Reals, Reals]:
+        """Each one's unit and origin. Only a flat row's values have their own."""
+        return self.unit[:, 0, 0], self.origin[:, 0, 0]
+
     def _add(
         self,
-        operation: Linear | Forest | Pool,
+        operation: Linear | Forest | Pool | Filters,
         window: Window | None,
         unit: Reals,
         origin: Reals,
@@ -283,6 +331,17 @@ class Builder:
     @staticmethod
     def _by_channel(values: Reals) -> bool:
         return bool((values == values[:, :1, :1]).all())
+
+
+def _shortened(cuts: Reals) -> Reals:
+    """Cuts [channels, count] of learned values, moved by a little to numbers of few bits."""
+    with np.errstate(invalid="ignore"):
+        gaps = abs(np.diff(cuts))
+    least = np.where(gaps > 0, gaps, np.inf).min(1, initial=np.inf, keepdims=True)
+    step = np.exp2(
+        np.floor(np.log2(np.where(np.isfinite(least), least / _CUT_STEPS, 1))).clip(min=0)
+    )
+    return (cuts / step).round() * step
 
 
 def _noise(weight: Reals, grid: Grid, ranges: Reals) -> float:

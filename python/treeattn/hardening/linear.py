@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model import Linear
+from treeattn.model.filters import SAMPLES
 from treeattn.model.forest import FULL_GAIN
 
 Reals = NDArray[np.float64]
 
 REACH = 32  # an input is an outlier beyond this many of its own spreads, and of the outputs'
 LEVELS = 64  # to 128 of a projection's steps make one spread
+_ALIGNED = 2**12  # an offset that is a multiple of this keeps short thresholds short
 _SPAN = 253  # levels; one is lost at either end to rounding the offset
 
 
@@ -131,6 +133,22 @@ def reading(
         return Linear.reading(columns, exponent, offset, fill.clip(-127, 127))
     fill = np.floor(fill * gain / FULL_GAIN).clip(-127, 127)
     return replace(Linear.reading(columns, exponent, offset, fill), gain=gain.astype(np.int16))
+
+
+def sample_steps(ranges: Reals) -> tuple[Reals, Reals]:
+    """The exponent and offset with which filters read each channel, from its quantiles.
+
+    Whole numbers stay as they are if they fit. Others get room for four times their range.
+    """
+    low, high = ranges.min(0), ranges.max(0)
+    whole = (ranges % 1 == 0).all() and (high - low < 2**16 - _ALIGNED).all()
+    finest = np.minimum(
+        2**14 / (high - low).clip(min=1e-300), 2**24 / np.maximum(-low, high).clip(min=1e-300)
+    )
+    exponent = np.floor(np.log2(finest)).clip(-128, 127) * (not whole or abs(ranges).max() > 2**24)
+    offset = ((low + high) / 2 * np.exp2(exponent) / _ALIGNED).round() * _ALIGNED
+    fits = (ranges % 1 == 0).all() and SAMPLES.min <= low.min() and high.max() <= SAMPLES.max
+    return (0 * low, 0 * low) if fits else (exponent, offset.clip(-(2**24), 2**24))
 
 
 def with_weights(

@@ -13,21 +13,27 @@ from treeattn import logic
 from treeattn.codes import Codes
 from treeattn.functional import Input
 from treeattn.hardening.network import hard_layer
+from treeattn.hardening.trees import certain
 from treeattn.model import Model
 from treeattn.model.evaluate import truths
 from treeattn.nn.schedule import chain, is_linear
 from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
+from treeattn.nn.tree_conv import TreeConv
 
 
 def harden_network(module: nn.Module) -> nn.Module:
     """A copy of any network for inference, in which each TreeAttention is a `HardLayer`.
 
     A HardLayer takes in the Thresholds before it in a Sequential, and the Linear before those if
-    training has seen its inputs. What it took in becomes an Identity.
+    training has seen its inputs. What it took in becomes an Identity. A TreeConv stays one, with
+    all its choices made.
     """
     uses = Counter(id(part) for _, part in module.named_modules(remove_duplicate=False))
     stand_ins: dict[int, Any] = {}
+    for conv in (part for part in module.modules() if isinstance(part, TreeConv)):
+        stand_ins[id(conv)] = hard = certain(conv)
+        stand_ins[id(conv.layer)] = hard.layer
     for container in module.modules():  # the outermost, and so the longest, chain comes first
         parts = chain(container)
         for end, tree in enumerate(parts):

@@ -2,31 +2,37 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from treeattn.hardening.builder import Builder, Weighing
 from treeattn.hardening.linear import Reals
-from treeattn.hardening.trees import TASKS, hard_forest, rescaled, settled, to_numpy
+from treeattn.hardening.sample import check_float32, observe_sample
+from treeattn.hardening.trees import TASKS, certain, hard_forest, rescaled, settled, to_numpy
 from treeattn.hardening.windows import CONVOLUTIONS, POOLS, pooling_of, window_of
 from treeattn.model import Column, Forest, Model, Task
 from treeattn.model.forest import above
 from treeattn.model.stages import Network, Shape
-from treeattn.nn.ranges import Observed, observe, recorded
+from treeattn.nn.filters import FilterBank
+from treeattn.nn.ranges import Observed, recorded
 from treeattn.nn.rounding import rounded_weight
 from treeattn.nn.schedule import chain
 from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
+from treeattn.nn.tree_conv import TreeConv, TreeConv1d, TreeConv2d
 
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
-_FEWEST_ROWS = 8  # of a sample; the ranges of fewer clamp most real inputs
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
-_KINDS = (Thresholds, TreeAttention, nn.Linear, *CONVOLUTIONS, *_NORMS, nn.ReLU, *POOLS, nn.Flatten)
+_SLIDING = {
+    TreeConv1d: 1,
+    TreeConv2d: 2,
+    FilterBank: 1,
+    **CONVOLUTIONS,
+    **POOLS,
+}  # their dimensions
+_KINDS = (Thresholds, TreeAttention, nn.Linear, *_SLIDING, *_NORMS, nn.ReLU, nn.Flatten)
 
 
 def harden(
@@ -38,8 +44,9 @@ def harden(
     """One Model of integer stages, which takes the module's input and predicts without torch.
 
     Args:
-        module: a TreeAttention, or a Sequential of Thresholds, TreeAttention, Linear, Conv1d,
-            Conv2d, batch normalisation, ReLU, pooling, Flatten and Dropout.
+        module: a TreeAttention, or a Sequential of Thresholds, TreeAttention, TreeConv1d,
+            TreeConv2d, filter banks, Linear, Conv1d, Conv2d, batch normalisation, ReLU, pooling,
+            Flatten and Dropout.
         sample: some inputs. They give the shapes, and the ranges that each layer's inputs are
             clamped to. A module that `fit` has trained needs none.
         task: what the outputs are, unless a TreeAttention gives them. By default they are classes
@@ -52,12 +59,14 @@ def harden(
         if kind_of(part, _KINDS) is None:
             raise ValueError(
                 f"harden cannot take {type(part).__name__}; it takes Thresholds, TreeAttention, "
-                "Linear, Conv1d, Conv2d, batch normalisation, ReLU, pooling, Flatten and Dropout "
-                "in a Sequential. Pass a part of the network, or use harden_network"
+                "TreeConv1d, TreeConv2d, filter banks, Linear, Conv1d, Conv2d, batch "
+                "normalisation, ReLU, pooling, Flatten and Dropout in a Sequential. Pass a part of "
+                "the network, or use harden_network"
             )
     if not parts:
         raise ValueError("the module has no layer to harden")
-    walk = _Walk(parts, None if sample is None else _observed(module, parts, sample), task)
+    seen = None if sample is None else observe_sample(module, parts, sample, _hard_parts(parts))
+    walk = _Walk(parts, seen, task)
     network = walk.network()
     schema = replace(
         Model(network).schema, beliefs=isinstance(parts[0], TreeAttention), shape=walk.row_shape
@@ -83,62 +92,14 @@ def kind_of(part: nn.Module, kinds: Any) -> Any:
     )
 
 
-def _observed(module: nn.Module, parts: list[nn.Module], sample: Any) -> dict[nn.Module, Observed]:
-    if isinstance(sample, DataLoader) or (
-        isinstance(sample, tuple)
-        and hasattr(sample[0], "ndim")
-        and len(sample) == 2
-        and sample[0].ndim != sample[1].ndim
-    ):
-        raise ValueError("sample must be one tensor or array of inputs, without their targets")
-    x = sample if isinstance(sample, Tensor) else torch.from_numpy(np.array(sample, np.float64))
-    like = next(module.parameters(), x)
-    x = (
-        x.to(like.device)
-        if x.dtype == torch.bool and isinstance(parts[0], TreeAttention)
-        else x.to(like)
-    )
-    x, width = x[None] if x.dim() == 1 else x, getattr(parts[0], "in_features", None)
-    if not x.numel() or (
-        width and not isinstance(parts[0], TreeAttention) and x.shape[-1] != width
-    ):
-        raise ValueError(
-            f"sample must hold rows [..., {width or 'inputs'}], but is {list(x.shape)}"
-        )
-    if not x.isfinite().all() and not isinstance(parts[0], TreeAttention):
-        raise ValueError("the sample's values are not all finite")
-    if any(isinstance(part, (nn.Linear, *CONVOLUTIONS)) for part in parts):
-        _check_telling(x, parts)
-    hard = [  # later layers will get the hard values, which reach further than soft ones
-        (part, harden(part).to_torch())
-        for part in parts[:-1]
-        if isinstance(part, TreeAttention) and part.leaf_kind == "values"
-    ]
-    hooks = [part.register_forward_hook(partial(_hard_values, own)) for part, own in hard]
-    try:
-        return observe(module, [x])
-    except RuntimeError as error:
-        raise ValueError(
-            f"the module cannot run on a sample of shape {list(x.shape)}: {error}"
-        ) from None
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def _check_telling(x: Tensor, parts: list[nn.Module]) -> None:
-    """A dummy input, as tracing takes, would give a model that ignores its input."""
-    rows = x.reshape(-1, x.shape[-1]) if hasattr(parts[0], "in_features") else x.flatten(1)
-    low, high = rows.double().aminmax(dim=0)
-    if len(rows) < _FEWEST_ROWS or (low == high).all():
-        raise ValueError(
-            f"sample must hold at least {_FEWEST_ROWS} real, different inputs, since all later "
-            "ones are clamped to their ranges"
-        )
-
-
-def _hard_values(hard: nn.Module, _: nn.Module, inputs: tuple[Tensor], soft: Tensor) -> Tensor:
-    return hard.to(soft.device)(inputs[0]).to(soft)
+def _hard_parts(parts: list[nn.Module]) -> dict[nn.Module, nn.Module]:
+    hard: dict[nn.Module, nn.Module] = {}
+    for part in parts[:-1]:
+        if isinstance(part, TreeAttention) and part.leaf_kind == "values":
+            hard[part] = harden(part).to_torch()
+        elif isinstance(part, TreeConv):
+            hard[part] = certain(part)
+    return hard
 
 
 class _Walk:
@@ -158,7 +119,7 @@ class _Walk:
         row = self.row_shape if self.row_shape and self.dimensions else (self._first_width(),)
         channels, height, width = (row[0], *(1,) * (3 - len(row)), *row[1:])
         if (first := self._known(parts[0])) is not None:
-            _check_float32(first)
+            check_float32(first)
         self.builder = Builder(Shape(height, width, channels), self.task)
         self.holds = "beliefs" if isinstance(parts[0], TreeAttention) else "reals"
         self.thresholds: Thresholds | None = None
@@ -189,7 +150,7 @@ class _Walk:
         if self.holds != ("beliefs" if kind is TreeAttention else "reals"):
             advice = "put Thresholds before it" if self.holds == "reals" else "use leaves='values'"
             raise ValueError(f"it would read {self.holds}; {advice}")
-        wanted = {**CONVOLUTIONS, **POOLS, nn.Linear: 0, Thresholds: 0}.get(kind, self.dimensions)
+        wanted = {**_SLIDING, nn.Linear: 0, Thresholds: 0}.get(kind, self.dimensions)
         if wanted != self.dimensions:
             raise ValueError(
                 f"it takes {wanted} dimensions beside the channels, but gets {self.dimensions}; "
@@ -200,6 +161,11 @@ class _Walk:
             self.thresholds, self.holds = part, "beliefs"
         elif kind is TreeAttention:
             self._trees(part)
+        elif isinstance(part, TreeConv):
+            self._sliding_trees(part)
+        elif kind is FilterBank:
+            window = window_of(part, 1, builder.output)
+            builder.filter(part.bank, part.units(), window, self._ranges(part))
         elif kind is nn.Flatten:
             if (part.start_dim, part.end_dim) not in ((1, -1), (1, 1 + self.dimensions)):
                 raise ValueError("it must flatten all but the rows")
@@ -237,7 +203,8 @@ class _Walk:
         bias = np.zeros(len(weight)) if part.bias is None else _finite(part.bias, "biases")
         steps = None if step is None else np.full(len(weight), step)
         is_last = not any(
-            isinstance(p, (nn.Linear, TreeAttention, *CONVOLUTIONS)) for p in self.parts[at + 1 :]
+            isinstance(p, (nn.Linear, TreeAttention, TreeConv, FilterBank, *CONVOLUTIONS))
+            for p in self.parts[at + 1 :]
         )
         return Weighing(
             weight,
@@ -262,10 +229,7 @@ class _Walk:
                 cuts, to_numpy(thresholds.spread)[:, 0]
             )
         forest = settled(hard_forest(layer, builder.shape.size, conditions, projection))
-        trees = (
-            replace(tree, negate=tree.negate ^ flipped[tree.condition]) for tree in forest.trees
-        )
-        forest = replace(forest, trees=tuple(trees))
+        forest = _negated(forest, flipped)
         if layer.leaf_kind == "values":
             forest = rescaled(forest, to_numpy(layer.origin).sum(0), to_numpy(layer.unit))
         builder.add_forest(forest)
@@ -273,6 +237,14 @@ class _Walk:
         self.holds = {"values": "reals", "bits": "beliefs", "classes": "log-probabilities"}[
             layer.leaf_kind
         ]
+
+    def _sliding_trees(self, part: TreeConv) -> None:
+        window = window_of(part, self.dimensions, self.builder.output)
+        conditions, flipped = self.builder.compare_windows(_finite(part.cuts, "thresholds"), window)
+        forest = hard_forest(part.layer, len(flipped) // part.cuts.shape[1], conditions)
+        # A whole bias in place of an origin lets the pooled sums be the scores of classes.
+        forest = settled(replace(_negated(forest, flipped), task=Task.BITS))
+        self.builder.add_forest(forest, window)
 
     def _check_width(self, width: int) -> None:
         if (given := self.builder.output.size) != width:
@@ -318,7 +290,7 @@ class _Walk:
     def _input_shape(self) -> tuple[tuple[int, ...] | None, int]:
         """A row's shape unless it is flat, or (-1,) if any will do; and its spatial dimensions."""
         for part in self.parts:
-            if isinstance(part, (*CONVOLUTIONS, *POOLS, nn.BatchNorm2d)):
+            if isinstance(part, (*_SLIDING, nn.BatchNorm2d)):
                 shape = self._observed(self.parts[0]).shape
                 return shape, len(shape) - 1
             if isinstance(part, nn.Flatten) and not isinstance(self.parts[0], _NORMS):
@@ -331,14 +303,9 @@ class _Walk:
         return None, 0
 
 
-def _check_float32(first: Observed) -> None:
-    for (after, _), ranges in first.quantiles.items():
-        spans, steps = ranges[-1] - ranges[0], np.spacing(np.abs(ranges).max(0).astype(np.float32))
-        if not after and ((spans > 0) & (spans < 4 * steps)).any():
-            raise ValueError(
-                "a model reads float32, which would merge the values of an input that are large "
-                "and lie close; subtract their mean before the network"
-            )
+def _negated(forest: Forest, flipped: np.ndarray) -> Forest:
+    trees = (replace(tree, negate=tree.negate ^ flipped[tree.condition]) for tree in forest.trees)
+    return replace(forest, trees=tuple(trees))
 
 
 def _affine(norm: Any) -> tuple[Reals, Reals]:

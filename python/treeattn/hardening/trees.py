@@ -2,18 +2,23 @@
 
 import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treeattn.model import Conditions, Forest, Linear, Task
+from treeattn.model import Conditions, Forest, Linear, Network, Task
 from treeattn.model.forest import above, complete_trees
 from treeattn.nn.rounding import MAX_SCALE, LeafGrid, integer_scales, scores
 from treeattn.nn.tree_attention import TreeAttention
+from treeattn.nn.tree_conv import TreeConv
+
+Scored = TypeVar("Scored", Forest, Network)
 
 TASKS = {"classes": Task.CLASSES, "bits": Task.BITS, "values": Task.VALUES}
+_CERTAIN = 40.0  # a logit whose doubt is far below a float32's precision
 
 
 class _Leaves(NamedTuple):
@@ -48,6 +53,21 @@ def hard_forest(
     return Forest(task, n_columns, conditions, trees, bias, leaves.unit, leaves.origin, projection)
 
 
+@torch.no_grad()
+def certain(conv: TreeConv) -> TreeConv:
+    """A copy in which every choice is made, so that the soft kernels give the hard trees' sums."""
+    conv = copy.deepcopy(conv).eval().requires_grad_(False)
+    conv._forward_hooks.clear()
+    layer = conv.layer
+    if layer.grid is not None:
+        layer.grid.follow(layer.leaves, 1)
+    chosen = layer.select.argmax(-1, keepdim=True)
+    layer.select.zero_().scatter_(-1, chosen, _CERTAIN)
+    for logits in (layer.negate, layer.boundary):
+        logits.copy_(torch.where(logits > 0, _CERTAIN, -_CERTAIN))
+    return conv
+
+
 def leaf_range(layer: TreeAttention) -> tuple[int, int]:
     """The lowest and highest level of a hardened leaf."""
     if layer.grid is not None:
@@ -62,7 +82,7 @@ def settled(forest: Forest) -> Forest:
     return replace(forest, bias=bias, origin=origin)
 
 
-def rescaled(forest: Forest, origin: NDArray[np.float64], unit: NDArray[np.float64]) -> Forest:
+def rescaled(forest: Scored, origin: NDArray[np.float64], unit: NDArray[np.float64]) -> Scored:
     """The forest whose values are `origin + unit * v`, where this one gives `v`."""
     step = (unit * forest.unit).astype(np.float32).clip(min=np.finfo(np.float32).tiny)
     return replace(forest, origin=origin + unit * forest.origin, unit=step)

@@ -45,6 +45,7 @@ class Examples:
     y: pd.Series  # float64 values, or else labels as categories
     weights: NDArray[np.float64] | None = None
     groups: NDArray[np.intp] | None = None
+    origins: NDArray[np.intp] | None = None  # [2, rows]: each one's file, and its row in all files
 
     @property
     def classify(self) -> bool:
@@ -57,7 +58,7 @@ def read_examples(
     """The training and validation rows, with labels of one type."""
     roles, features = _resolved(roles, train[0])
     assert roles.target is not None
-    parts = [_whole(file, roles.keep_totals) for file in (*train, *valid)]
+    parts = [whole_table(file, roles.keep_totals) for file in (*train, *valid)]
     if len(features) > 1:
         features = _without_row_numbers(features, parts[0], roles)
     paths, marked = [str(file.path) for file in (*train, *valid)], set(roles.categorical)
@@ -80,14 +81,23 @@ def read_examples(
         message = f"left out {lost:,} of {len(y):,} rows, whose {y.name!r} is missing"
         warnings.warn(message, stacklevel=2)
     weights = _numbers(columns([roles.weight], own))[kept] if roles.weight else None
-    groups = _groups(_rows(columns([roles.group], own), kept)) if roles.group else None
-    examples = Examples(_rows(X, kept), y[: len(X)][kept], weights, groups)
+    groups = group_codes(_rows(columns([roles.group], own), kept)) if roles.group else None
+    files = np.arange(len(parts)).repeat(list(map(len, parts)))
+    origins = np.split(np.stack([files, np.arange(len(files))]), [len(X)], 1)
+    examples = Examples(_rows(X, kept), y[: len(X)][kept], weights, groups, origins[0][:, kept])
     if not valid:
         return examples, None
-    return examples, Examples(_rows(columns(features, others), held), y[len(X) :][held])
+    groups = group_codes(_rows(columns([roles.group], others), held)) if roles.group else None
+    X, y = _rows(columns(features, others), held), y[len(X) :][held]
+    return examples, Examples(X, y, None, groups, origins[1][:, held])
 
 
-def _whole(file: TableFile, keep_totals: bool) -> Table:
+def array_target(y: np.ndarray, classify: bool | None) -> pd.Series:
+    """As `Examples.y`."""
+    return _target(Table(["y"], [y], len(y)), classify)
+
+
+def whole_table(file: TableFile, keep_totals: bool) -> Table:
     batches = list(file.batches())
     if not batches:
         raise ValueError(f"{file.path}: there are no rows below the header")
@@ -207,7 +217,7 @@ def _typed(labels: list[Label]) -> list[Label]:
     return list(texts)
 
 
-def _groups(table: Table) -> NDArray[np.intp]:
+def group_codes(table: Table) -> NDArray[np.intp]:
     cells, name = _one(table)
     codes = categories(table, cells, name)[1]
     if missing := (codes < 0).sum():

@@ -16,7 +16,7 @@ from treeattn.table.frames import Cells, Table, bulk_numbers, distinct, is_untyp
 from treeattn.table.numbers import CellError, NumberReader
 from treeattn.table.values import Reading
 
-_OTHER_KINDS = (".xls", ".xlsx", ".ods", ".zip", ".json", ".jsonl", ".npy", ".npz", ".feather")
+_OTHER_KINDS = (".xls", ".xlsx", ".ods", ".zip", ".json", ".jsonl", ".npy", ".feather")
 _TOTAL = re.compile(r"\b(totals?|sum|summe|gesamt|somme|suma|totaa?le?|итого|合計|合计)\b", re.I)
 _ROUNDING = 2e-3  # of a total, whose parts may be shown with fewer digits than they have
 _DOUBLING = 2.5  # each value of a series that doubles is about the sum of those above it too
@@ -28,6 +28,8 @@ def open_table(
     path: Path, told: Reading, expected: Collection[str] = (), stored: Reading | None = None
 ) -> TableFile:
     suffix, stored = Path(path.name.lower().removesuffix(".gz")).suffix, stored or Reading()
+    if suffix == ".npz":
+        raise ValueError(f"{path}: arrays suit only a model of signals or images")
     if suffix in _OTHER_KINDS:
         raise ValueError(f"{path}: this kind of file is not read; save it as CSV or Parquet")
     if suffix in (".parquet", ".pq"):

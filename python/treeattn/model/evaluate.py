@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from treeattn.model.filters import SAMPLES, Filters
 from treeattn.model.forest import FULL_GAIN, Activation, Conditions, Forest, Kind, Linear
 from treeattn.model.stages import Network, Pool, Shape, Stage
 
@@ -27,6 +28,8 @@ def activations(network: Network, rows: NDArray[np.float32], given: Given = None
             values = pool(stage.operation, x)
         elif isinstance(stage.operation, Linear):
             values = project(stage.operation, x)
+        elif isinstance(stage.operation, Filters):
+            values = filtered(stage.operation, x)
         else:
             values = forest_scores(stage.operation, x.reshape(len(x), stage.operation.n_columns))
         values = values.astype(np.int64).reshape(len(rows), *stage.target(shape))
@@ -54,6 +57,15 @@ def pool(kind: Pool, x: NDArray[np.float32]) -> NDArray[np.float64]:
         return np.nan_to_num(np.fmax.reduce(x, 1))
     sums, counts = np.nan_to_num(x).astype(np.float64).sum(1), (~np.isnan(x)).sum(1)
     return sums if kind is Pool.SUM else np.trunc(sums / counts.clip(min=1))
+
+
+def filtered(filters: Filters, x: NDArray[np.float32]) -> Integers:
+    """[rows, channels, filters], from windows [rows, taps, channels]."""
+    steps = np.floor(x * np.exp2(filters.exponent.astype(np.float64))) - filters.offset
+    samples = np.nan_to_num(steps.clip(SAMPLES.min, SAMPLES.max)).transpose(0, 2, 1)
+    weights = np.stack([each.weights(x.shape[1]) for each in filters.bank], 1)
+    sums, shifts = (samples @ weights).astype(np.int64), [each.shift for each in filters.bank]
+    return np.where([each.is_band for each in filters.bank], abs(sums) >> shifts, sums)
 
 
 def levels(linear: Linear, x: NDArray[np.float32]) -> NDArray[np.int8]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import shutil
 import struct
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from treeattn import _engine
-from treeattn.model.schema import Schema
+from treeattn.model.schema import Schema, Sensor, plain_columns
 from treeattn.table.columns import Column
+from treeattn.table.frames import MAX_COLUMNS
 from treeattn.table.values import Reading
 
 StrPath = str | os.PathLike[str]
@@ -55,7 +57,9 @@ def write_atomically(path: StrPath, content: bytes) -> None:
 
 
 def pack(model: bytes, schema: Schema) -> bytes:
-    fields = dataclasses.asdict(schema)
+    fields = dataclasses.asdict(
+        dataclasses.replace(schema, columns=()) if schema.sensor else schema
+    )
     fields["columns"] = [{k: v for k, v in c.items() if v is not None} for c in fields["columns"]]
     names = json.dumps(fields, separators=(",", ":"), default=_plain).encode()
     body = names + model
@@ -100,13 +104,19 @@ def _schema(fields: dict) -> Schema:
     texts = dict.fromkeys(["name", "unit", "date_order", "delimiter", "encoding", "decimal"], str)
     types: dict = texts | {"offset": float, "median": float, "header": bool}
     types |= {"categories": labels, "missing": lambda marks: tuple(map(str, marks))}
+    types |= dict.fromkeys(["kind", "group", "clock"], str) | {"is_image": bool, "hop": int}
+    types |= {"channels": types["missing"]}
+    shape = fields.get("shape") and tuple(map(int, fields["shape"]))
+    sensor = fields.get("sensor") and typed(Sensor, fields["sensor"])
+    columns = tuple(typed(Column, column) for column in fields["columns"])
     return Schema(
-        columns=tuple(typed(Column, column) for column in fields["columns"]),
+        columns=plain_columns(min(math.prod(shape or ()), MAX_COLUMNS)) if sensor else columns,
         outputs=tuple(map(str, fields["outputs"])),
         labels=labels(fields["labels"]),
         named=bool(fields["named"]),
         beliefs=bool(fields["beliefs"]),
-        shape=fields.get("shape") and tuple(map(int, fields["shape"])),
+        shape=shape,
+        sensor=sensor,
         reading=typed(Reading, fields.get("reading", {})),
     )
 

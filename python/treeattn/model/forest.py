@@ -109,6 +109,12 @@ class Forest:
     origin: NDArray[np.float64]  # [V]; zero unless the task is VALUES
     projection: Linear | None = None
 
+    @property
+    def bound(self) -> float:
+        """No score is larger in size, as the loader reckons it."""
+        leaf = max((float(np.abs(tree.leaves).max()) for tree in self.trees), default=0)
+        return float(np.abs(self.bias).max()) + leaf * sum(tree.scale for tree in self.trees)
+
     def stacked(self, field: str) -> np.ndarray:
         """A field of all trees, which must have one shape."""
         return np.stack([getattr(tree, field) for tree in self.trees])

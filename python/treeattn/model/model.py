@@ -1,5 +1,6 @@
 """The hardened model: its bytes, its names, and what can be done with them."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,18 +13,18 @@ from numpy.typing import NDArray
 from treeattn import _engine
 from treeattn.model import files
 from treeattn.model.explain import stages
+from treeattn.model.explain.evidence import evidence
 from treeattn.model.explain.explanation import Explanation, explain, one_row
 from treeattn.model.explain.rules import rules
 from treeattn.model.explain.wording import Wording
 from treeattn.model.export.aiger import to_aiger
 from treeattn.model.export.c.costs import Costs, costs
-from treeattn.model.export.c.header import to_header
+from treeattn.model.export.c.header import INPUTS, row_values, to_header
 from treeattn.model.files import StrPath
 from treeattn.model.forest import Forest, Task
-from treeattn.model.rows import NATIVE, flattened, to_numbers
-from treeattn.model.schema import Schema, plain_outputs
+from treeattn.model.rows import NATIVE, flattened, sensed_rows, to_numbers
+from treeattn.model.schema import Schema, plain_columns, plain_outputs
 from treeattn.model.stages import Network
-from treeattn.table.columns import Column
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -84,14 +85,15 @@ class Model:
         """Writes the model file. If that fails, an earlier file is intact."""
         files.write_atomically(path, files.pack(self._bytes, self._schema))
 
-    def export(self, path: StrPath, *, unroll: bool = False, input: str = "float") -> None:
+    def export(self, path: StrPath, *, unroll: bool = False, input: str | None = None) -> None:
         """Writes the bare bytes (.bin), a self-contained C header (.h) or a circuit (.aig).
 
         With `unroll`, a header holds the trees as code, which is faster and takes more flash.
-        `input` is the type of its rows: "float", "int16", "int8" or "uint8".
+        `input` is the type of its rows: "float", "int16", "int8" or "uint8". By default that is
+        "float", or the type of the signals or images that the model was fitted on.
         """
         path = Path(path)
-        if (unroll or input != "float") and path.suffix not in (".h", ".hpp"):
+        if (unroll or input not in (None, "float")) and path.suffix not in (".h", ".hpp"):
             raise ValueError(
                 f"only a header has unroll and input, and {path.name!r} does not end in .h"
             )
@@ -110,7 +112,7 @@ class Model:
 
     def costs(self) -> Costs:
         """Estimates the default header's flash, RAM and mean instructions on a Cortex-M3."""
-        return costs(self.network)
+        return costs(self.network, row_values(None, self._schema))
 
     def to_torch(self) -> "HardModule":
         """A module that takes the same activations as the one that was hardened. Imports torch."""
@@ -215,16 +217,25 @@ class Model:
 
         `row` marks that row's path. `attention` is one row of `layer.attention(x)`, from the layer
         that was hardened into this model. A model of several stages gets a panel for each, unless
-        `stage` names one of trees.
+        `stage` names one of trees. A signal's or an image's row is drawn with its evidence.
         """
         from treeattn.model.explain.plot import plot
 
         rows = None if row is None else self._one_row(row)
         if self.network.forest is None:
+            from treeattn.model.explain.evidence_plot import plot_evidence
             from treeattn.model.explain.stage_plot import plot_stages
 
             if attention is not None:
                 raise ValueError("attention can be drawn only for a model that is one forest")
+            if (
+                rows is not None
+                and self._schema.sensor
+                and stage is None
+                and trees is None
+                and (found := evidence(self.network, rows))
+            ):
+                return plot_evidence(self.network, self._schema, rows, found)
             return plot_stages(self.network, self._schema, rows, stage, trees, depth)
         wording = self._wording
         if attention is not None and self._given is not None:
@@ -236,12 +247,14 @@ class Model:
         return Wording(self.forest, self._schema)
 
     def _one_row(self, row: Any) -> NDArray[np.float32]:
-        if self._schema.shape is not None and np.size(row) == len(self._schema.columns):
-            row = np.reshape(row, -1)
+        if self._schema.shape is not None and math.prod(np.shape(row)) == len(self._schema.columns):
+            row = self._rows(np.asarray(row)[None])[0] if np.ndim(row) > 1 else np.asarray(row)
         return one_row(row, self._schema)
 
     def _rows(self, X: Any) -> np.ndarray:
-        if self._schema.shape is not None and np.ndim(X) > 2:
+        if self._schema.sensor is not None:
+            X = sensed_rows(X, self._schema)
+        elif self._schema.shape is not None and np.ndim(X) > 2:
             X = flattened(np.asarray(X), self._schema.shape)
         # One row takes about a microsecond, so what needs no conversion goes straight through.
         if type(X) is np.ndarray and X.dtype in NATIVE and self._plain:
@@ -249,7 +262,7 @@ class Model:
         return to_numbers(X, self._schema)
 
     def _plain_schema(self) -> Schema:
-        columns = tuple(Column(f"x{i}") for i in range(self._engine.n_columns))
+        columns = plain_columns(self._engine.n_columns)
         outputs = plain_outputs(self.task, self._engine.n_outputs)
         return Schema(columns, outputs, shape=(-1,) if self._engine.n_stages > 1 else None)
 
@@ -262,6 +275,10 @@ class Model:
                 raise ValueError(f"the schema has {len(schema.outputs)} outputs, not {n_outputs}")
         elif schema.labels is not None and len(schema.labels) != max(n_outputs, 2):
             raise ValueError(f"the schema has {len(schema.labels)} labels, not {max(n_outputs, 2)}")
+        if (sensor := schema.sensor) is not None:
+            suits = len(sensor.channels) == self.network.shape.channels and sensor.kind in INPUTS
+            if not suits or (sensor.hop is not None and sensor.hop < 1):
+                raise ValueError("the schema's channels, type or hop do not suit the model")
         return schema
 
 

@@ -15,7 +15,10 @@ from treeattn.table.numbers import CellError, NumberReader
 from treeattn.table.values import PERCENT, Reading
 from treeattn.text import listing
 
-NATIVE = frozenset(map(np.dtype, ("f4", "f8", "u1", "i4", "i8")))  # the engine reads these in place
+_LARGEST = np.finfo(np.float32).max
+NATIVE = frozenset(
+    map(np.dtype, ("f4", "f8", "u1", "i2", "i4", "i8"))
+)  # the engine reads these in place
 
 
 def to_rows(table: Any, schema: Schema) -> NDArray[np.float32]:
@@ -45,6 +48,45 @@ def flattened(X: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         expected = ", ".join(map(str, shape))
         raise ValueError(f"X must have the shape [rows, {expected}], but has {list(X.shape)}")
     return X.reshape(len(X), math.prod(X.shape[1:]))
+
+
+def sensed_rows(X: Any, schema: Schema) -> np.ndarray:
+    """An estimator's signals or images as rows. They may have been flattened already."""
+    X, shape = real_array(X), schema.shape or ()
+    if X.shape[1:] != shape and X.shape[1:] != (len(schema.columns),):
+        given, wanted = ([n for n in each if n != 1] for each in (X.shape[1:], shape))
+        if given != wanted:
+            hint = "; the channels go last" * (sorted(given) == sorted(wanted))
+            hint += "; for one, pass X[None]" * ([n for n in X.shape if n != 1] == wanted)
+            expected = ", ".join(map(str, shape))
+            raise ValueError(
+                f"X must have the shape [rows, {expected}], but has {list(X.shape)}{hint}"
+            )
+    check_gaps(X)
+    return X.reshape(len(X), len(schema.columns))
+
+
+def real_array(X: Any) -> np.ndarray:
+    try:
+        array = np.asarray(X)
+        array = array.astype(np.float64) if array.dtype == object else array
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"X must be one array of numbers, with rows of equal length: {error}"
+        ) from None
+    if array.dtype.kind not in NUMERIC:
+        raise ValueError(f"X must hold real numbers, but its type is {array.dtype}")
+    if np.ma.is_masked(X):
+        return np.where(X.mask, np.nan, array)
+    return array
+
+
+def check_gaps(X: np.ndarray) -> None:
+    if X.dtype.kind == "f" and X.size and not -_LARGEST <= X.min() <= X.max() <= _LARGEST:
+        first = np.argwhere(~(abs(X) <= _LARGEST))[0].tolist()
+        raise ValueError(
+            f"X has a gap, since X{first} is {X[tuple(first)]}; fill it in or leave that row out"
+        )
 
 
 class RowReader:

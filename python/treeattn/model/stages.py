@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treeattn.model.filters import Filter, Filters
 from treeattn.model.forest import Conditions, Forest, Linear, Task, Tree
 
 
@@ -63,7 +64,7 @@ class Stage:
     is a missing value.
     """
 
-    operation: Linear | Forest | Pool
+    operation: Linear | Forest | Pool | Filters
     window: Window | None = None  # or else all of the source, at one position
     reads_input: bool = False  # and not the latest stage that passes its values on
     adds: bool = False  # to the scores, channel by channel, and passes nothing on
@@ -74,7 +75,10 @@ class Stage:
     def target(self, source: Shape) -> Shape:
         down, across = self.axes(source)
         operation = self.operation
-        channels = source.channels if isinstance(operation, Pool) else len(operation.bias)
+        if isinstance(operation, Filters):
+            channels = source.channels * len(operation.bank)
+        else:
+            channels = source.channels if isinstance(operation, Pool) else len(operation.bias)
         return Shape(down.positions, across.positions, channels)
 
 
@@ -126,10 +130,15 @@ class Network:
                 latest, passed = index, stage.target(source[1])
 
 
+Parts = Network | Forest
+
+
 def _stage(fields: dict) -> Stage:
     operation = fields["operation"]
     if isinstance(operation, int):
         operation = Pool(operation)
+    elif "bank" in operation:
+        operation = Filters(**operation | {"bank": tuple(Filter(*f) for f in operation["bank"])})
     elif "trees" in operation:
         outputs, projection = len(operation["bias"]), operation["projection"]
         operation = Forest(

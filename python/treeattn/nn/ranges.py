@@ -115,7 +115,7 @@ def observe(module: nn.Module, batches: Iterable[Tensor]) -> dict[nn.Module, Obs
     watching = False
     with evaluating(module), ExitStack() as hooks:
         for name, part in module.named_modules():
-            if (
+            if hasattr(part, "kernel_size") or (
                 "parametrizations" not in name
                 and not isinstance(part, (Scheduled, nn.Identity, nn.Dropout))
                 and all(own == "parametrizations" for own, _ in part.named_children())

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from treeattn.nn.rounding import Scheduled
 from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
+from treeattn.nn.tree_conv import TreeConv
 
 
 def anneal(module: nn.Module, progress: float) -> None:
-    """Moves every TreeAttention and Thresholds in `module` along its schedule, from 0 to 1.
+    """Moves every tree layer and Thresholds in `module` along its schedule, from 0 to 1.
 
     From then on, Thresholds that follow a Linear in a Sequential keep the ranges of that Linear's
     inputs in training, which `harden` needs. Where a tree layer feeds further layers, the
@@ -34,13 +35,13 @@ def anneal(module: nn.Module, progress: float) -> None:
 
 @torch.no_grad()
 def calibrate(module: nn.Module, x: Any) -> None:
-    """Runs `module` on sample rows, to calibrate its Thresholds that are new and untrained."""
+    """Runs `module` on sample rows, to calibrate its new, untrained Thresholds and TreeConvs."""
 
     def before(part: Any, inputs: tuple[Tensor, ...]) -> None:
         if not part.calibrated and part.progress == 0:
             part.calibrate(*inputs)
 
-    parts = [part for part in module.modules() if isinstance(part, Thresholds)]
+    parts = [part for part in module.modules() if isinstance(part, Thresholds | TreeConv)]
     with ExitStack() as hooks:
         for part in parts:
             hooks.enter_context(part.register_forward_pre_hook(before))

@@ -66,7 +66,7 @@ class TreeAttention(Deciding):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(
+        check_sizes(
             in_features=in_features,
             out_features=out_features,
             depth=depth,
@@ -124,7 +124,7 @@ class TreeAttention(Deciding):
             request.loss = self.loss(x, request.target, weight)
             shape = (self.out_features, 2) if self.leaf_kind == "bits" else (self.out_features,)
             return self.leaves.new_zeros((*functional.leading_shape(x), *shape))
-        read, leaves = self._reader(x), self._leaves()
+        read, leaves = self._reader(x), self.rounded_leaves()
         if self.leaf_kind == "values" or self.decisive:
             if self.training and self.noisy:
                 mean, variance, _ = losses.moments(read, leaves)
@@ -162,7 +162,7 @@ class TreeAttention(Deciding):
             raise ValueError(
                 f"weight must have the shape {list(leading)}, but has {list(weight.shape)}"
             )
-        kind, leaves = self.leaf_kind, self._leaves()
+        kind, leaves = self.leaf_kind, self.rounded_leaves()
         if self._fuses_loss(target, weight):
             progress = self.progress.item()
             schedule = losses.sharpness(kind, self.trees, progress), BALANCE * (1 - progress)
@@ -198,7 +198,7 @@ class TreeAttention(Deciding):
             + ("" if self.grid is None else f", leaf_bits={self.grid.bits}")
         )
 
-    def _leaves(self) -> Tensor:
+    def rounded_leaves(self) -> Tensor:
         return self.leaves if self.grid is None else self.grid(self.leaves)
 
     def _fuses_loss(self, target: Tensor, weight: Tensor | None) -> bool:
@@ -239,7 +239,7 @@ def for_each_target(weight: Tensor, x: Input) -> Tensor:
     return weight.reshape(*weight.shape, *[1] * (len(leading) - weight.dim())).expand(leading)
 
 
-def _check_sizes(**sizes: int) -> None:
+def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         if size != int(size) or not 1 <= size <= LIMITS.get(name, size):
             limit = f"from 1 to {LIMITS[name]}" if name in LIMITS else "of at least 1"

@@ -2,32 +2,35 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from treeattn.model import Forest, Model, nbytes
+from treeattn.model import Model, Schema, nbytes
+from treeattn.model.stages import Parts
 
 
 @dataclass(frozen=True)
 class Budget:
     max_bytes: int | None
     max_instructions: int | None
-    restore: Callable[[Forest], Forest]  # to the user's units, in which it is stored
+    restore: Callable[[Any], Any]  # to the user's units, in which it is stored
+    schema: Schema | None = None  # if that says what type the rows are
 
-    def size(self, forest: Forest) -> int:
-        return nbytes(self.restore(forest))
+    def size(self, parts: Parts) -> int:
+        return nbytes(self.restore(parts))
 
-    def instructions(self, forest: Forest) -> int:
-        return Model(self.restore(forest)).costs().instructions
+    def instructions(self, parts: Parts) -> int:
+        return Model(self.restore(parts), self.schema).costs().instructions
 
-    def excess(self, forest: Forest) -> float:
-        """By what share of a ceiling the forest is too costly; not positive if it fits."""
+    def excess(self, parts: Parts) -> float:
+        """By what share of a ceiling the model is too costly; not positive if it fits."""
         ceilings = ((self.max_bytes, self.size), (self.max_instructions, self.instructions))
-        shares = (cost(forest) / max(most, 1) - 1 for most, cost in ceilings if most is not None)
+        shares = (cost(parts) / max(most, 1) - 1 for most, cost in ceilings if most is not None)
         return max(shares, default=0)
 
-    def check(self, smallest: Forest) -> None:
+    def check(self, smallest: Parts, subject: str = "this table") -> None:
         for name, cost in (("bytes", self.size), ("instructions", self.instructions)):
             if (most := getattr(self, f"max_{name}")) is not None and cost(smallest) > most:
                 raise ValueError(
-                    f"max_{name} is {most}, but the smallest model of this table takes "
+                    f"max_{name} is {most}, but the smallest model of {subject} takes "
                     f"{cost(smallest)} {name}"
                 )

@@ -9,6 +9,7 @@ from treeattn.hardening.trees import settled
 from treeattn.metrics import Metrics
 from treeattn.model import Forest, Model, Task
 from treeattn.model.forest import above
+from treeattn.model.stages import Parts
 
 Indices = NDArray[np.intp]
 
@@ -96,8 +97,8 @@ class Evaluation:
     error: float  # the mean squared error, of values or probabilities
 
 
-def evaluate(forest: Forest, data: Dataset) -> Evaluation:
-    model, decisions, values = Model(forest), Metrics(), Metrics()
+def evaluate(parts: Parts, data: Dataset) -> Evaluation:
+    model, decisions, values = Model(parts), Metrics(), Metrics()
     for block in data.blocks():
         rows, target = block.rows, block.target
         out = model.values(rows) if data.task == Task.VALUES else model.predict_proba(rows)

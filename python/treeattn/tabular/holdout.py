@@ -1,6 +1,6 @@
 """Which rows are held out for validation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 from treeattn.tabular.dataset import Indices
 
 SHARE, MAX_ROWS, MIN_TABLE = 0.15, 20_000, 40
+TOO_FEW = "the training rows, which are too few to hold any out"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Holdout:
     train: Indices  # both in random order
     valid: Indices
     phrase: str  # what the validation score is measured on
+    beside: Indices = field(default_factory=lambda: np.arange(0))  # too like `valid` to train on
 
 
 def hold_out(
@@ -30,8 +32,8 @@ def hold_out(
     ranks = strata.groupby(strata).cumcount().to_numpy()
     held = np.floor((ranks + 1) * share) > np.floor(ranks * share)  # never a class's first rows
     if len(indices) < MIN_TABLE or not held.any():
-        return Holdout(indices, indices[:0], "the training rows, which are too few to hold any out")
-    phrase = f"{held.sum():,} random rows, which then joined the last steps of training"
+        return Holdout(indices, indices[:0], TOO_FEW)
+    phrase = f"{held.sum():,} random rows"
     return Holdout(indices[~held], indices[held], phrase)
 
 
@@ -51,10 +53,7 @@ def _whole_groups(
         order = _group_order(codes, 0 * codes, random)
     chosen = order[: np.abs(sizes[order].cumsum() - share * len(indices)).argmin() + 1]
     held = np.isin(codes, chosen)
-    phrase = (
-        f"{len(chosen):,} of {len(distinct):,} whole groups ({held.sum():,} rows), "
-        "which then joined the last steps of training"
-    )
+    phrase = f"{len(chosen):,} of {len(distinct):,} whole groups ({held.sum():,} rows)"
     return Holdout(indices[~held], indices[held], phrase)
 
 

@@ -15,7 +15,8 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     """`torch.manual_seed` for the CPU and one GPU, and cheap enough for every step."""
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].manual_seed(seed)
 
 
 def private_random_state(device: torch.device) -> AbstractContextManager[None]:

@@ -34,6 +34,7 @@ class Rates:
     leaf_decay: float = 0.1
     others: float = 0.003
     other_decay: float = 0.01
+    others_slow_from: float = SETTLING  # a deep network gains from a long, slow descent
 
 
 class Trainer:
@@ -65,6 +66,7 @@ class Trainer:
         decay = rates.choice_decay if progress < SETTLING else -0.002
         choices.update(lr=rates.choices, weight_decay=decay)
         leaves.update(lr=rates.leaves * slowing, weight_decay=rates.leaf_decay)
+        slowing = min(1, (1 - progress) / (1 - rates.others_slow_from))
         others.update(lr=rates.others * slowing, weight_decay=rates.other_decay)
         for values in leaves["params"] if self.leaf_centre is not None else ():
             values.detach().add_(self.leaf_centre, alpha=leaves["lr"] * leaves["weight_decay"])

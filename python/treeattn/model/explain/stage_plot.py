@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from treeattn.model import evaluate
 from treeattn.model.explain import stages
 from treeattn.model.explain.plot import FONT_SIZE, plot
+from treeattn.model.filters import Filters
 from treeattn.model.forest import Forest, Linear
 from treeattn.model.schema import Schema
 from treeattn.model.stages import Network, Pool, Shape, Stage
 
 _MAX_TILES = 32  # filters or channels in a panel
-_TEXT: dict[str, Any] = {"size": FONT_SIZE, "parse_math": False, "usetex": False}
+TEXT: dict[str, Any] = {"size": FONT_SIZE, "parse_math": False, "usetex": False}
 
 
 def plot_stages(
@@ -67,7 +68,7 @@ def _panels(network: Network, schema: Schema, rows: NDArray[np.float32] | None) 
 
 def _title(axes: Axes, text: str) -> None:
     axes.set_title(
-        "\n".join(textwrap.fill(line, 120) for line in text.split("\n")), loc="left", **_TEXT
+        "\n".join(textwrap.fill(line, 120) for line in text.split("\n")), loc="left", **TEXT
     )
     axes.tick_params(labelsize=FONT_SIZE - 1)
 
@@ -109,7 +110,11 @@ def _parameters(axes: Axes, stage: Stage, shape: Shape) -> None:
             operation.projection is not None
         )
         _bars(axes, np.bincount(own[own >= 0], minlength=1), "slots that read it")
-        axes.set_xlabel("column" if operation.projection is None else "projection", **_TEXT)
+        axes.set_xlabel("column" if operation.projection is None else "projection", **TEXT)
+    elif isinstance(operation, Filters):
+        weights = np.stack([each.weights(down.size * across.size) for each in operation.bank])
+        scaled = weights / abs(weights).max(1, keepdims=True)
+        _tiles(axes, scaled[None], [""], "weights: a row for each filter")
     else:
         _filters(axes, operation, down.size, across.size)
 
@@ -137,8 +142,8 @@ def _filters(axes: Axes, linear: Linear, height: int, width: int) -> None:
 def _bars(axes: Axes, heights: np.ndarray, label: str) -> None:
     axes.bar(range(len(heights)), heights, color=np.where(heights < 0, "C0", "C3"))
     axes.locator_params("x", integer=True)
-    axes.set_xlabel("channel", **_TEXT)
-    axes.set_ylabel(label, **_TEXT)
+    axes.set_xlabel("channel", **TEXT)
+    axes.set_ylabel(label, **TEXT)
 
 
 def _tiles(axes: Axes, tiles: np.ndarray, notes: list[str], label: str) -> None:
@@ -161,4 +166,4 @@ def _tiles(axes: Axes, tiles: np.ndarray, notes: list[str], label: str) -> None:
     axes.set_anchor("W")
     axes.set_xticks(np.arange(count) * (width + 1) + (width - 1) / 2, notes[:count])
     axes.set_yticks([])
-    axes.set_xlabel(label, loc="left", **_TEXT)
+    axes.set_xlabel(label, loc="left", **TEXT)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from treeattn.model import evaluate
 from treeattn.model.explain import explanation
 from treeattn.model.explain import rules as forest_rules
-from treeattn.model.explain.wording import Wording
+from treeattn.model.explain.wording import Wording, name
+from treeattn.model.filters import RISE, SUM, Filters
 from treeattn.model.forest import FULL_GAIN, Activation, Forest, Linear, above
 from treeattn.model.schema import Schema
 from treeattn.model.stages import Network, Pool, Shape
@@ -40,16 +41,18 @@ def describe(network: Network, index: int) -> str:
             else f" on {count(len(operation.projection.bias), 'projection')}"
         )
         text = count(len(operation.trees), "tree") + mixes
+    elif isinstance(operation, Filters):
+        text = f"{count(len(operation.bank), 'fixed filter')} on each channel"
     else:
         bits = max(int(np.ptp(operation.weights.astype(int))).bit_length(), 1)
         text = f"{count(len(operation.bias), 'sum')} with {bits}-bit weights"
         text += ("", " and ReLU", " and their absolute values")[operation.activation]
     if stage.window is not None:
         text += f", in windows of {down.size}x{across.size}"
-        for name, plain in (("stride", 1), ("dilation", 1), ("padding", 0)):
-            if (pair := (getattr(down, name), getattr(across, name))) != (plain, plain):
-                adaptive = name == "stride" and 0 in pair
-                text += ", evenly spread" if adaptive else f", {name} {pair[0]}x{pair[1]}"
+        for word, plain in (("stride", 1), ("dilation", 1), ("padding", 0)):
+            if (pair := (getattr(down, word), getattr(across, word))) != (plain, plain):
+                adaptive = word == "stride" and 0 in pair
+                text += ", evenly spread" if adaptive else f", {word} {pair[0]}x{pair[1]}"
     origin = "the input" if source is None else f"stage {source}"
     result = "adds to the scores" if stage.adds else f"gives {_shape(stage.target(shape))}"
     return f"stage {index}: {text}; reads {origin} ({_shape(shape)}) and {result}"
@@ -74,34 +77,66 @@ def gives_scores(network: Network, index: int) -> bool:
     return adding == [index] and network.stages[index].window is None
 
 
+def channel_names(network: Network, schema: Schema, index: int | None) -> list[str]:
+    """Of a stage's values, or the input's. Filters and pooling keep the names of what they read."""
+    if index is None:
+        plain = (f"x_{c}" for c in range(network.shape.channels))
+        return list(schema.sensor.channels if schema.sensor else plain)
+    stage, source, shape = list(network.sources())[index]
+    operation = stage.operation
+    if isinstance(operation, Filters):
+        return [
+            f"{c}_{f.name}" for c in channel_names(network, schema, source) for f in operation.bank
+        ]
+    if isinstance(operation, Pool) and isinstance(network.stages[source or 0].operation, Filters):
+        return [f"{operation.name.lower()}_{c}" for c in channel_names(network, schema, source)]
+    return [f"s{index}_{c}" for c in range(stage.target(shape).channels)]
+
+
 def stage_wording(network: Network, schema: Schema, index: int) -> Wording:
     """For a stage of trees. Its columns are named for their stage, tap and channel."""
     stage, source, shape = list(network.sources())[index]
     forest, (down, across) = stage.operation, stage.axes(shape)
     assert isinstance(forest, Forest)
-    prefix = "x" if source is None else f"s{source}"
     taps = [f"_y{y}_x{x}" for y, x in product(range(down.size), range(across.size))]
-    names = (f"{prefix}{tap * (len(taps) > 1)}_{c}" for tap in taps for c in range(shape.channels))
+    if schema.sensor and not schema.sensor.is_image:
+        taps = [f"_t{t}" for t in range(across.size)]
+    channels = channel_names(network, schema, source)
+    names = (channel + tap * (len(taps) > 1) for tap in taps for channel in channels)
     plain = source is None and shape.size == shape.channels == forest.n_columns
     columns = schema.columns if plain else tuple(map(Column, names))
     if gives_scores(network, index):
         forest = replace(forest, task=network.task, unit=network.unit, origin=network.origin)
         return Wording(forest, replace(schema, columns=columns))
-    return Wording(forest, Schema(columns, tuple(f"s{index}_{c}" for c in range(len(forest.bias)))))
+    outputs = tuple(channel_names(network, schema, index))
+    after = network.stages[index + 1 :]
+    if (
+        after
+        and all(isinstance(each.operation, Pool) for each in after)
+        and len(outputs) == len(network.unit)
+    ):
+        outputs = tuple(map(str, outcome_wording(network, schema).score_names))
+    return Wording(forest, Schema(columns, outputs))
 
 
 def rules(network: Network, schema: Schema) -> str:
-    parts = ["# s2_7 is channel 7 of stage 2, and x is the input. In a window, _y0_x1 names a tap."]
+    tap = "_t1" if schema.sensor and not schema.sensor.is_image else "_y0_x1"
+    parts = [f"# s2_7 is channel 7 of stage 2. In a window, {tap} after a name tells the tap."]
     for index, (stage, source, _) in enumerate(network.sources()):
-        lines, prefix = [f"## {describe(network, index)}"], "x" if source is None else f"s{source}"
+        lines = [f"## {describe(network, index)}"]
+        read = [name(channel) for channel in channel_names(network, schema, source)]
         if isinstance(stage.operation, Forest):
             lines.append(forest_rules.rules(stage_wording(network, schema, index)).rstrip())
         elif isinstance(stage.operation, Linear):
-            lines += _linear(stage.operation, prefix, f"s{index}")
+            lines += _linear(stage.operation, read, f"s{index}")
+        elif isinstance(stage.operation, Filters):
+            lines += _filters(stage.operation, read)
         else:
-            lines.append(
-                f"s{index}_c = {stage.operation.name.lower()}({prefix}_c)  # each channel, unpadded"
+            pooled, kind = (
+                name(channel_names(network, schema, index)[0]),
+                stage.operation.name.lower(),
             )
+            lines.append(f"{pooled} = {kind}({read[0]})  # and so for each channel, unpadded")
         parts.append("\n".join(lines))
     last = network.stages[-1].operation
     if not (isinstance(last, Forest) and gives_scores(network, len(network.stages) - 1)):
@@ -111,7 +146,22 @@ def rules(network: Network, schema: Schema) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _linear(linear: Linear, source: str, name: str) -> Iterator[str]:
+def _filters(filters: Filters, read: list[str]) -> Iterator[str]:
+    for channel, exponent, offset in zip(
+        read, filters.exponent.tolist(), filters.offset.tolist(), strict=True
+    ):
+        if exponent or offset:
+            yield f"{channel} = {forest_rules.steps(channel, exponent, offset)}  # within 16 bits"
+    for each in filters.bank:
+        if each.kind == SUM:
+            yield f"# _{each.name}: the sum of {2 * each.half} samples"
+        elif each.kind == RISE:
+            yield f"# _{each.name}: the sum of {count(each.half, 'sample')} less as many before"
+        else:
+            yield f"# _{each.name}: the size of the band at {each.frequency:.3g} cycles a sample"
+
+
+def _linear(linear: Linear, read: list[str], own: str) -> Iterator[str]:
     yield "# clamp keeps a level within -127 to 127. Weights go tap by tap, then level by level."
     gains = np.full(len(linear.columns), FULL_GAIN) if linear.gain is None else linear.gain
     inputs = zip(
@@ -123,7 +173,7 @@ def _linear(linear: Linear, source: str, name: str) -> Iterator[str]:
         strict=True,
     )
     for at, (column, exponent, offset, fill, gain) in enumerate(inputs):
-        value = f"{source}_{column}"
+        value = read[column]
         steps = forest_rules.steps(value, exponent, offset)
         steps = steps if gain == FULL_GAIN else f"floor(({steps}) * {gain} / {FULL_GAIN})"
         yield f"level[{at}] = {fill} if {value} is missing else clamp({steps})"
@@ -131,7 +181,7 @@ def _linear(linear: Linear, source: str, name: str) -> Iterator[str]:
         zip(linear.weights.tolist(), linear.bias, linear.shift, strict=True)
     ):
         total = f"{bias} + dot(level, {weights})"
-        yield f"{name}_{p} = " + _ACTIVATIONS[linear.activation].format(
+        yield f"{own}_{p} = " + _ACTIVATIONS[linear.activation].format(
             f"({total}) >> {shift}" if shift else total
         )
 
@@ -167,7 +217,8 @@ def explain(network: Network, schema: Schema, rows: NDArray[np.float32]) -> Stag
         kept = 1 - np.eye(channels, values[index].shape[-1], dtype=int)[:, None, None]
         silenced = evaluate.scores(network, rows.repeat(channels, 0), {index: values[index] * kept})
         effects.append((scores - silenced) @ weights)
-        lines = [describe(network, index), *_channels(index, values[index][0], effects[-1])]
+        names = channel_names(network, schema, index)
+        lines = [describe(network, index), *_channels(names, values[index][0], effects[-1])]
         if isinstance(stage.operation, Forest) and stage.window is None:
             read = evaluate.as_map(network, rows) if source is None else values[source]
             why = explanation.explain(
@@ -192,13 +243,16 @@ def explain(network: Network, schema: Schema, rows: NDArray[np.float32]) -> Stag
     )
 
 
-def _channels(index: int, values: NDArray[np.int64], effects: NDArray[np.float64]) -> Iterator[str]:
+def _channels(
+    names: list[str], values: NDArray[np.int64], effects: NDArray[np.float64]
+) -> Iterator[str]:
     for c in np.argsort(-abs(effects), kind="stable")[: min(_SHOWN, np.count_nonzero(effects))]:
         own = values[..., c]
         y, x = np.unravel_index(abs(own).argmax(), own.shape)
         value = (
             f"is {own[y, x]}"
             if own.size == 1
-            else f"peaks at {own[y, x]}, in row {y} and column {x}"
+            else f"peaks at {own[y, x]}, "
+            + (f"in row {y} and column {x}" if len(own) > 1 else f"at position {x}")
         )
-        yield f"  s{index}_{c} {value}; effect {effects[c]:+.4g}"
+        yield f"  {name(names[c])} {value}; effect {effects[c]:+.4g}"

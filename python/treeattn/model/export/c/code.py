@@ -13,6 +13,7 @@ class Code:
     def __init__(self) -> None:
         self.parts: dict[str, str] = {}
         self.data_bytes = 0
+        self.stack_bytes = 0  # of the arrays between stages
 
     def __str__(self) -> str:
         return "\n\n".join(self.parts.values())

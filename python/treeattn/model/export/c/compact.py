@@ -12,11 +12,10 @@ import numpy as np
 
 from treeattn.model.export.c import linear
 from treeattn.model.export.c.code import Code, Read, block, literal, loop, narrowest, stored
+from treeattn.model.export.c.leaves import Leaves
 from treeattn.model.export.c.lowering import Group, Ladder, Lowered
 
-_MOST_UNROLLED = 16  # words of sums, beyond which adding a leaf is a loop
 _BRANCHES_PER_STEP = 4  # of the loop; more gain next to nothing
-_MOST_IN_REGISTERS = 3  # words of sums, beside what the loop needs
 _MOST_SCANNED = 12  # rungs; halving is faster on longer ladders
 
 
@@ -50,83 +49,22 @@ class Layout:
 def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     """A function from a row to the forest's scores."""
     layout, leaves = plan(lowered)
-    sums = f"uint32_t sums[{leaves.n_sums}] = {{0}};"
-    if leaves.n_sums <= _MOST_UNROLLED:  # an initialiser would call a slow memset
-        zeros = "".join(f"\nsums[{w}] = 0;" for w in range(leaves.n_sums))
-        sums = f"uint32_t sums[{leaves.n_sums}];{zeros}"
+    sums = leaves.zeros()
     body = [f"{layout.kind} gates[{layout.gates[-1]}];", sums]
     if lowered.trees:
         body.append(f"{_gates(code, name, lowered, layout)}(row, gates);")
         body.append(f"{_walk(code, name, lowered, layout, leaves)}(gates, sums);")
     else:
         body = [sums, "(void)row;"]
-    body += leaves.totals(code, name)
+    least = leaves.base.min()
+    base = code.table(f"{name}_base", leaves.base - least, "uint32_t")
+    body += leaves.each_sum(
+        lambda v, total: (
+            f"scores[{v}] = (int32_t)({total} + {base(v)} + {literal(least, 'uint32')});"
+        )
+    )
     parameters = f"const {lowered.values.kind}* row, int32_t* scores"
     return code.function(f"{name}_forest", parameters, body, "APART")
-
-
-class Leaves:
-    """Less their lowest value, as fields of words. Small sums share a word, in two lanes."""
-
-    def __init__(self, lowered: Lowered) -> None:
-        forest = lowered.forest
-        none = np.zeros((0, len(forest.bias)), np.int64)
-        values = np.concatenate([none, *(tree.leaves for tree in forest.trees)])
-        lowest, scales = values.min() if len(values) else 0, sum(t.scale for t in forest.trees)
-        self.values, self.base = values - lowest, forest.bias + np.int64(lowest * scales)
-        self.highest, outputs = int(self.values.max(initial=0)), len(forest.bias)
-        self.bits = max(self.highest.bit_length(), 1)
-        self.lanes = 2 if outputs > 1 and self.highest * scales < 2**16 else 1
-        self.per_word = 32 // self.lanes // self.bits  # sums that a word adds to
-        used = -(-outputs // self.lanes)
-        self.words = -(-used // self.per_word)
-        self.n_sums = used if used <= _MOST_UNROLLED else self.words * self.per_word
-        self.in_registers = self.n_sums <= _MOST_IN_REGISTERS
-
-    def totals(self, code: Code, name: str) -> list[str]:
-        """Writes the scores, from the sums."""
-        count, least = len(self.base), literal(self.base.min(), "uint32")
-        base = code.table(f"{name}_base", self.base - self.base.min(), "uint32_t")
-
-        def score(v: object, total: str) -> str:
-            return f"scores[{v}] = (int32_t)({total} + {base(v)} + {least});"
-
-        if self.lanes == 1:
-            return [loop("v", count, [score("v", "sums[v]")])]
-        pair = [score("2 * w", "(sums[w] & 0xffff)"), score("2 * w + 1", "(sums[w] >> 16)")]
-        odd = [score(count - 1, f"sums[{count // 2}]")] * (count % 2)
-        return [loop("w", count // 2, pair), *odd]
-
-    def addition(self, code: Code, name: str) -> list[str]:
-        """Adds `scale` times leaf number `leaf` to the sums."""
-        width = self.words * self.per_word * self.lanes
-        fields = np.pad(self.values, [(0, 0), (0, width - self.values.shape[1])])
-        shifts = self.bits * np.arange(self.per_word)[:, None] + 16 * np.arange(self.lanes)
-        words = (fields.reshape(-1, self.per_word, self.lanes) << shifts).sum((1, 2))
-        kind = narrowest(words)
-        array = code.array(f"{name}_leaves", words, kind)
-        mask = literal((2**self.bits - 1) * (0x10001 if self.lanes == 2 else 1), "uint32")
-
-        def add(word: object, count: int) -> list[str]:
-            element = stored(kind, f"{array}[leaf * {self.words} + {word}]")
-            return [f"const uint32_t word = (uint32_t){element};"] + [
-                f"sums[{word} * {self.per_word} + {k}] += (word >> {k * self.bits} & mask) * scale;"
-                for k in range(count)
-            ]
-
-        if self.n_sums > _MOST_UNROLLED:
-            adds = [loop("w", self.words, add("w", self.per_word))]
-        else:
-            counts = (
-                min(self.per_word, self.n_sums - w * self.per_word) for w in range(self.words)
-            )
-            adds = [block("", add(w, count)).lstrip() for w, count in enumerate(counts)]
-        if self.in_registers:
-            return [f"const uint32_t mask = {mask};", *adds]
-        # A mask that the compiler cannot see stays in a register, which saves the shifts.
-        body = [f"const volatile uint32_t hidden = {mask};", "const uint32_t mask = hidden;", *adds]
-        parameters = "int leaf, uint32_t scale, uint32_t* sums"
-        return [f"{code.function(f'{name}_add', parameters, body, 'APART')}(leaf, scale, sums);"]
 
 
 def plan(lowered: Lowered) -> tuple[Layout, Leaves]:

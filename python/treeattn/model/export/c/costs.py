@@ -1,21 +1,27 @@
-"""What the default export takes on a Cortex-M3, from floats at GCC's -O2, without a compiler.
+"""What the default export takes on a Cortex-M3, at GCC's -O2, without a compiler.
 
 The tables' bytes are counted. The other constants come from the disassembly of each loop, and
 benchmarks/costs.py compares the result with measurements.
 """
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from treeattn.model.export.c import compact, linear
+from treeattn.model.export.c import compact, filters, linear, sliced
 from treeattn.model.export.c.code import Code
+from treeattn.model.export.c.leaves import Leaves
 from treeattn.model.export.c.lowering import Branch, Group, Ladder, Lowered, lower
-from treeattn.model.export.c.stages import passed_values, scores_body
-from treeattn.model.export.c.values import FLOATS, PASSED, Values
+from treeattn.model.export.c.stages import Writer, scores_body
+from treeattn.model.export.c.values import PASSED, Values
+from treeattn.model.export.c.windows import Taps
+from treeattn.model.filters import Filters
 from treeattn.model.forest import Linear, Task
 from treeattn.model.stages import Network, Pool, Shape, Stage
 
+_REACHED = 0.6  # the share of a sliding tree's leaves that some position of a word reaches
 _SOFT_DOUBLE = 1700  # bytes of the library, which a regression's `predict` links
 
 
@@ -31,19 +37,19 @@ class Costs(NamedTuple):
         )
 
 
-def costs(network: Network) -> Costs:
-    code, outputs = Code(), len(network.unit)
-    scores_body(code, network, FLOATS, compact.forest_function)
-    parts = np.array(
-        [
-            _stage(stage, shape, FLOATS if source is None else PASSED, network.forest is None)
-            for stage, source, shape in network.sources()
-        ]
-    )
-    regression = network.task is Task.VALUES
-    flash = code.data_bytes + parts[:, 0].sum() + 40 + _SOFT_DOUBLE * regression
-    ram = parts[:, 1].max() + 4 * (passed_values(network) + outputs) + 12
-    instructions = parts[:, 2].sum() + outputs * (200 if regression else 7) + 10
+def costs(network: Network, values: Values) -> Costs:
+    code, outputs, parts = Code(), len(network.unit), []
+    if (forest := network.forest) is not None:
+        scores_body(code, network, values, compact.forest_function)
+        parts.append(_forest(lower(forest, values, np.arange(forest.n_columns))))
+    else:
+        writer = Writer(code, network, values, compact.forest_function)
+        writer.body()
+        parts += _stages(writer, values)
+    total, regression = np.array(parts), network.task is Task.VALUES
+    flash = code.data_bytes + total[:, 0].sum() + 40 + _SOFT_DOUBLE * regression
+    ram = total[:, 1].max() + code.stack_bytes + 4 * outputs + 12
+    instructions = total[:, 2].sum() + outputs * (200 if regression else 7) + 10
     return Costs(round(flash), round(ram), round(instructions))
 
 
@@ -51,24 +57,58 @@ def _cost(flash: float = 0, ram: float = 0, instructions: float = 0) -> np.ndarr
     return np.array([flash, ram, instructions], float)
 
 
-def _stage(stage: Stage, shape: Shape, values: Values, staged: bool) -> np.ndarray:
-    operation, target, (down, across) = stage.operation, stage.target(shape), stage.axes(shape)
-    taps, once = down.size * across.size, _cost()
+def _stages(writer: Writer, given: Values) -> Iterator[np.ndarray]:
+    within = {index for index, source in enumerate(writer.sources) if source in writer.slices}
+    within |= {writer.sources[trees] for trees, slices in writer.slices.items() if slices.boxes}
+    for index, (stage, source, shape) in enumerate(writer.network.sources()):
+        values, operation = given if source is None else PASSED, stage.operation
+        if isinstance(operation, Filters) and values.kind in ("float", "int32_t"):
+            yield _cost(150, 0, (28 if values.of_floats else 14) * shape.size)
+        if index in writer.slices:
+            yield _sliced(writer.slices[index])
+        elif index not in within:
+            yield _stage(stage, shape, values)
+
+
+def _stage(stage: Stage, shape: Shape, values: Values) -> np.ndarray:
+    operation, target = stage.operation, stage.target(shape)
+    taps, once = Taps(stage.axes(shape), shape), _cost()
+    finding = 14 if taps.padded else 4  # a tap's place
     if isinstance(operation, Pool):
-        each = _cost(60, 0, taps * (10 + 7 * shape.channels))
+        each = _cost(40, 0, taps.count * (finding + 8 * shape.channels))
+    elif isinstance(operation, Filters):
+        sizes = filters.lengths(operation)
+        work = taps.count * finding + 8 * max(sizes) + 3.9 * sum(sizes) + 14 * len(sizes)
+        each = _cost(170, 0, shape.channels * work)
     elif isinstance(operation, Linear):
-        inputs, places = len(operation.columns), shape.height * shape.width
-        once = _levels(operation, values) * [1, places, places]
+        once = _levels(operation, values) * [1, 0, taps.places]
         each = _sums(operation)
         if stage.window is not None:
-            each += _cost(100, taps * inputs, taps * (12 + 3 * inputs))
+            each += _cost(80, 0, taps.count * (finding + min(2 * len(operation.columns), 20)))
     else:
         each = _forest(lower(operation, values, np.arange(operation.n_columns)))
         if stage.window is not None:
-            each += _cost(100, 4 * operation.n_columns, taps * (12 + 6 * shape.channels))
-    if staged:
-        each += _cost(70, 4 * target.channels + 50, 15 + 4 * target.channels)
+            each += _cost(80, 0, taps.count * (finding + 4 * shape.channels))
+    each += _cost(50, 100, 20)
     return once + each * [1, 1, target.height * target.width]
+
+
+def _sliced(slices: sliced.Slices) -> np.ndarray:
+    trees, pool, leaves = (
+        slices.lowered.forest.trees,
+        slices.pool,
+        Leaves(slices.lowered, sliced.WORD),
+    )
+    blocks, segments = len(sliced.blocks(slices)), pool.window[1].positions
+    words = segments * math.ceil(pool.reads / segments / sliced.WORD)
+    slots = sum(int((tree.condition >= 0).sum()) for tree in trees)
+    reached = _REACHED * (25 + 4 * leaves.n_sums)
+    each = 75 * blocks + 11 * slots + (22 + reached) * len(leaves.values)
+    each += len(trees) * (10 + 4 * len(leaves.base))
+    ranking = blocks * pool.reads * (14 if slices.boxes is None else 18)
+    if slices.boxes is not None:
+        ranking += 5 * slices.boxes[1].shape.size
+    return _cost(800, 180, words * each + ranking)
 
 
 def _levels(weighed: Linear, values: Values) -> np.ndarray:

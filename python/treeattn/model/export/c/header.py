@@ -1,13 +1,14 @@
 """A model as one self-contained C99 header."""
 
 import re
+import textwrap
 import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from treeattn.model.export.c import compact, outputs, unrolled
+from treeattn.model.export.c import compact, outputs, stream, unrolled
 from treeattn.model.export.c.code import Code, block
 from treeattn.model.export.c.stages import scores_body
 from treeattn.model.export.c.values import FLOATS, Values
@@ -23,8 +24,7 @@ _TEMPLATE = """\
 // Each file that includes this and calls them has its own copy. For one copy in all, define
 // {NAME}_EXTERN in those files, and {NAME}_IMPLEMENTATION in one; or compile this file itself.
 //
-// A row is {NAME}_N_COLUMNS values, in the order of the {NAME}_COLUMN_ constants. Pass a category
-// as its {NAME}_CATEGORY_ constant. {missing}
+{layout}
 #ifndef TREEATTN_EXPORT_{NAME}_{digest}_H_
 #define TREEATTN_EXPORT_{NAME}_{digest}_H_
 
@@ -87,18 +87,19 @@ _PORTABILITY = """
 """
 
 
-def to_header(stem: str, network: Network, schema: Schema, unroll: bool, input: str) -> str:
+def to_header(stem: str, network: Network, schema: Schema, unroll: bool, input: str | None) -> str:
     """The header's text. Its names start with the file's `stem`, made into an identifier."""
-    if input not in INPUTS:
-        raise ValueError(f"input must be one of {INPUTS}, but is {input!r}")
     name = _identifier(stem).lower()
     name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-    code, values, labels = Code(), _values(input, schema), _labels(network, schema)
+    code, values, labels = Code(), row_values(input, schema), _labels(network, schema)
     form = (unrolled if unroll else compact).forest_function
     signature = f"void @scores(const {values.kind}* row, int32_t* scores)"
     body = scores_body(code, network, values, form)
     functions = [outputs.Function("Writes the row's _N_OUTPUTS integer scores.", signature, body)]
     functions += outputs.answers(code, network, values.kind)
+    sensor = schema.sensor
+    if hop := sensor and not sensor.is_image and sensor.pace(network.shape.width):
+        functions += stream.functions(name, values.kind)
     if labels:
         listed = block("static const char* const labels[] =", (f"{_literal(x)}," for x in labels))
         note, signature = "A class's label, in UTF-8.", "const char* @label(int index)"
@@ -112,10 +113,16 @@ def to_header(stem: str, network: Network, schema: Schema, unroll: bool, input: 
     ]
     text = "\n\n".join(definitions).replace("@", f"{name}_")
     constants = _constants(name.upper(), network, schema, labels, values)
-    missing = "Pass a missing value or an unknown category as NAN."
+    if hop:
+        constants += "\n\n" + stream.state(name, hop, values.kind)
     return _TEMPLATE.format(
         NAME=name.upper(),
-        missing=missing if input == "float" else "Pass an unknown one as any other number.",
+        layout=textwrap.fill(
+            _layout(name.upper(), schema, values),
+            100,
+            initial_indent="// ",
+            subsequent_indent="// ",
+        ),
         digest=f"{zlib.crc32((constants + text).encode()):08X}",
         portability=_PORTABILITY,
         constants=constants,
@@ -124,7 +131,10 @@ def to_header(stem: str, network: Network, schema: Schema, unroll: bool, input: 
     )
 
 
-def _values(input: str, schema: Schema) -> Values:
+def row_values(input: str | None, schema: Schema) -> Values:
+    input = input or (schema.sensor.kind if schema.sensor else "float")
+    if input not in INPUTS:
+        raise ValueError(f"input must be one of {INPUTS}, but is {input!r}")
     if input == "float":
         return FLOATS
     limits = np.iinfo(input)
@@ -136,6 +146,18 @@ def _values(input: str, schema: Schema) -> Values:
     whole = (int(mark) for mark in schema.reading.missing_numbers if mark % 1 == 0)
     marks = tuple(mark for mark in whole if limits.min <= mark <= limits.max)
     return Values(f"{input}_t", of_floats=False, may_miss=bool(marks), marks=marks)
+
+
+def _layout(prefix: str, schema: Schema, values: Values) -> str:
+    if schema.shape is not None and not schema.named:
+        order = "each place's channels in turn" if schema.sensor else "in torch's order"
+        return f"A row is the {prefix}_N_COLUMNS values of a whole signal or image, {order}."
+    missing = "Pass a missing value or an unknown category as NAN."
+    return (
+        f"A row is {prefix}_N_COLUMNS values, in the order of the {prefix}_COLUMN_ constants. Pass "
+        f"a category as its {prefix}_CATEGORY_ constant. "
+        + (missing if values.of_floats else "Pass an unknown one as any other number.")
+    )
 
 
 def _labels(network: Network, schema: Schema) -> list[str]:
@@ -152,6 +174,13 @@ def _constants(
     if network.task is Task.VALUES:
         sizes += f", {prefix}_DECIMALS = {outputs.decimals(network)}"
     groups = [(f"{prefix}_COLUMN", [column.name for column in schema.columns])]
+    if (sensor := schema.sensor) is not None:
+        height, width, channels = network.shape
+        axes = {"HEIGHT": height, "WIDTH": width} if sensor.is_image else {"N_SAMPLES": width}
+        sizes += "".join(
+            f", {prefix}_{k} = {n}" for k, n in (axes | {"N_CHANNELS": channels}).items()
+        )
+        groups = [(f"{prefix}_CHANNEL", list(sensor.channels))]
     groups += [
         (f"{prefix}_CATEGORY_{_identifier(column.name)}", list(map(str, column.categories)))
         for column in schema.columns

@@ -50,6 +50,7 @@ class Lowered:
     values: Values
     columns: np.ndarray  # the place of each of the forest's columns in the C array
     ladders: list[Ladder]  # in order of their `group`
+    rungs: dict[int, tuple[int, int]]  # of each condition
     trees: list[list[Branch]]
 
     def on_column(self, ladder: Ladder) -> bool:
@@ -82,7 +83,9 @@ def lower(forest: Forest, values: Values, columns: np.ndarray) -> Lowered:
             rungs |= {int(index): (len(ladders), at) for at, index in enumerate(part)}
             feature, route = int(c.feature[part[0]]), int(routed[part].sum())
             ladders.append(Ladder(feature, keys[part], Group(groups[part[0]]), route))
-    return Lowered(forest, values, columns, ladders, [_branches(t, rungs) for t in forest.trees])
+    return Lowered(
+        forest, values, columns, ladders, rungs, [_branches(t, rungs) for t in forest.trees]
+    )
 
 
 def _branches(tree: Tree, rungs: dict[int, tuple[int, int]]) -> list[Branch]:

@@ -30,11 +30,15 @@ class Function(NamedTuple):
 
 def answers(code: Code, network: Network, kind: str) -> list[Function]:
     """For rows of the C type `kind`."""
-    count = len(network.unit)
+    count, functions = len(network.unit), [_value(network)]
     scored = [f"int32_t scores[{count}];", "@scores(row, scores);"]
     if network.task is Task.CLASSES:
         best = ["int best = 0;", loop("v", count, ["if (scores[v] > scores[best]) best = v;"])]
         body = [*best, "return best;"] if count > 1 else ["return scores[0] > 0;"]
+        functions.append(
+            Function("The class of some scores.", "int @class(const int32_t* scores)", body)
+        )
+        body = ["return @class(scores);"]
         predict = "The row's class, as a _CLASS_ constant.", f"int @predict(const {kind}* row)"
     elif network.task is Task.BITS:
         body = [loop("v", count, ["bits[v] = scores[v] > 0;"])]
@@ -43,7 +47,7 @@ def answers(code: Code, network: Network, kind: str) -> list[Function]:
         body = [loop("v", count, ["values[v] = @value(scores, v);"])]
         predict = "Writes the row's values.", f"void @predict(const {kind}* row, double* values)"
     whole = _fixed if network.task is Task.VALUES else _probability
-    return [_value(network), Function(*predict, scored + body), whole(code, network)]
+    return [*functions, Function(*predict, scored + body), whole(code, network)]
 
 
 def decimals(network: Network) -> int:
@@ -61,8 +65,7 @@ def _reach(stage: Stage) -> float:
     if isinstance(operation, Linear):
         sums = operation.reach + np.abs(operation.bias)
         return np.max(sums / np.exp2(operation.shift.astype(float))) + 1
-    leaves = (tree.scale * float(np.abs(tree.leaves).max()) for tree in operation.trees)
-    return float(np.abs(operation.bias).max()) + sum(leaves)
+    return operation.bound
 
 
 def _value(network: Network) -> Function:

@@ -1,17 +1,45 @@
-"""A model's stages as C functions, and the one that runs them in turn."""
+"""A model's stages as C functions.
 
+Each stage has a function that gives its values at one position. The stage after it calls that, and
+keeps only what it needs: a Linear its one-byte levels, and pooling most often nothing.
+"""
+
+from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from treeattn.model.export.c import linear
-from treeattn.model.export.c.code import Code, loop
+from treeattn.model.export.c import filters, linear, sliced
+from treeattn.model.export.c.code import Code, block, loop
 from treeattn.model.export.c.lowering import Lowered, lower
 from treeattn.model.export.c.values import PASSED, Values
+from treeattn.model.export.c.windows import Taps
+from treeattn.model.filters import Filters
 from treeattn.model.forest import Forest, Linear
-from treeattn.model.stages import Axis, Network, Pool, Shape, Stage
+from treeattn.model.stages import Network, Pool, Shape
 
 Form = Callable[[Code, str, Lowered], str]  # writes a forest's function
+
+_MOST_RECOMPUTED = 1.25  # times that pooling may ask for a position, on average, and keep no map
+
+
+class Map(NamedTuple):
+    """An array with all of a stage's values, which `setup` makes."""
+
+    setup: list[str]
+    name: str
+    values: Values
+    steps: tuple[int, int]  # from one place to the next, and from one channel
+
+
+class Source(NamedTuple):
+    """After `setup`, `function(array, py, px, out)` writes a stage's values at a position."""
+
+    setup: list[str]
+    array: str
+    kind: str  # of the array's elements
+    function: str
 
 
 def scores_body(code: Code, network: Network, values: Values, form: Form) -> list[str]:
@@ -19,120 +47,190 @@ def scores_body(code: Code, network: Network, values: Values, form: Form) -> lis
     if (forest := network.forest) is not None:
         lowered = lower(forest, values, np.arange(forest.n_columns))
         return [f"{form(code, 's0', lowered)}(row, scores);"]
-    total = passed_values(network)
-    body = [f"int32_t passed[{total}];"] if total else []
-    body.append(loop("v", len(network.unit), ["scores[v] = 0;"]))
-    start = None  # passed values take the ends of their array in turn
-    for index, (stage, source, shape) in enumerate(network.sources()):
-        reads = (values, network.planar) if source is None else (PASSED, False)
-        function = _StageWriter(code, f"s{index}", stage, shape, *reads).function(form)
-        given = "row" if source is None else f"passed + {start}"
-        if not stage.adds:
-            start = total - stage.target(shape).size if start == 0 else 0
-        body.append(f"{function}({given}, {'scores' if stage.adds else f'passed + {start}'});")
-    return body
+    return Writer(code, network, values, form).body()
 
 
-def passed_values(network: Network) -> int:
-    """The most that one stage reads and passes on."""
-    sizes = [stage.target(shape).size for stage, _, shape in network.sources() if not stage.adds]
-    return max(map(sum, zip([0, *sizes], [*sizes, 0], strict=True)))
+class Writer:
+    def __init__(self, code: Code, network: Network, values: Values, form: Form) -> None:
+        self.code, self.network, self.form = code, network, form
+        self.stages, self.sources, self.shapes = zip(*network.sources(), strict=True)
+        self.readers = Counter(self.sources)
+        height, width, channels = network.shape
+        steps = (1, height * width) if network.planar else (channels, 1)
+        self.maps: dict[int | None, Map] = {None: Map([], "row", values, steps)}
+        self.slices: dict[int, sliced.Slices] = {}  # by the stage of trees
 
+    def body(self) -> list[str]:
+        """A stage that several read is kept for all of them."""
+        body = [loop("v", len(self.network.unit), ["scores[v] = 0;"])]
+        for index, stage in enumerate(self.stages):
+            if stage.adds:
+                places = self._target(index).size // self._target(index).channels
+                store = f"scores[c * {places} + place] += out[c];"
+                body.append(block("", self._each_position(index, store)).lstrip())
+            elif self.readers[index] > 1:
+                kept = self._map(index)
+                body += kept.setup
+                self.maps[index] = kept._replace(setup=[])
+        return body
 
-class _StageWriter:
-    def __init__(
-        self, code: Code, name: str, stage: Stage, shape: Shape, values: Values, planar: bool
-    ) -> None:
-        self.code, self.name, self.stage, self.shape, self.values = code, name, stage, shape, values
-        self.axes, self.places = stage.axes(shape), shape.height * shape.width
-        self.taps = self.axes[0].size * self.axes[1].size
-        self.place_step, self.channel_step = (1, self.places) if planar else (shape.channels, 1)
-        self.padded = any((a.places(n) < 0).any() for a, n in zip(self.axes, shape, strict=False))
+    def _target(self, index: int) -> Shape:
+        return self.stages[index].target(self.shapes[index])
 
-    def function(self, form: Form) -> str:
-        operation, target = self.stage.operation, self.stage.target(self.shape)
-        before: list[str] = []
+    def _taps(self, index: int) -> Taps:
+        return Taps(self.stages[index].axes(self.shapes[index]), self.shapes[index])
+
+    def _each_position(self, index: int, each_channel: str = "", then: str = "") -> list[str]:
+        """The statements see the stage's values as `out`, and their `place`."""
+        source, (height, width, channels) = self._source(index), self._target(index)
+        each = [f"int32_t out[{channels}];", f"const int place = py * {width} + px;"]
+        each.append(f"{source.function}({source.array}, py, px, out);")
+        each.append(then or loop("c", channels, [each_channel]))
+        self.code.stack_bytes += 4 * channels
+        return [*source.setup, loop("py", height, [loop("px", width, each)])]
+
+    def _array(self, kind: str, name: str, size: int) -> str:
+        self.code.stack_bytes += size * np.dtype(kind).itemsize
+        return f"{kind}_t {name}[{max(size, 1)}];"
+
+    def _map(self, index: int | None) -> Map:
+        if index is None or index in self.maps:
+            return self.maps[index]
+        name, (_, _, channels) = f"map{index}", self._target(index)
+        fill = self._each_position(index, f"{name}[place * {channels} + c] = out[c];")
+        setup = [self._array("int32", name, self._target(index).size), block("", fill).lstrip()]
+        return Map(setup, name, PASSED, (channels, 1))
+
+    def _converted(
+        self, index: int, kind: str, width: int, convert: Callable[[Values, np.ndarray], str]
+    ) -> list[str]:
+        """Fills `in<index>` with `width` numbers for each place of a stage's source, and has room
+        for one more place. `convert` gives the function for one place."""
+        source, name, taps = self.sources[index], f"in{index}", self._taps(index)
+        channels, to = np.arange(taps.shape.channels), f"{name} + place * {width}"
+        if (kept := self.maps.get(source)) is not None:
+            function = convert(kept.values, channels * kept.steps[1])
+            call = f"{function}({kept.name} + place * {kept.steps[0]}, {to});"
+            fill = loop("place", taps.places, [call])
+        else:
+            call = f"{convert(PASSED, channels)}(out, {to});"
+            fill = block("", self._each_position(source, then=call)).lstrip()
+        return [self._array(kind, name, (taps.places + taps.padded) * width), fill]
+
+    def _function(
+        self, index: int, setup: list[str], array: str, kind: str, body: list[str]
+    ) -> Source:
+        parameters = f"const {kind}* from, int py, int px, int32_t* out"
+        body = [*body, "(void)py, (void)px;"]
+        return Source(
+            setup, array, kind, self.code.function(f"s{index}", parameters, body, "APART")
+        )
+
+    def _source(self, index: int) -> Source:
+        operation = self.stages[index].operation
         if isinstance(operation, Pool):
-            each = self._pool(operation)
-        elif isinstance(operation, Linear):
-            before, each = self._linear(operation)
-        else:
-            each = self._trees(operation, form)
-        position = f"py * {target.width} + px"
-        if self.stage.adds:
-            store = f"to[c * {target.height * target.width} + {position}] += out[c];"
-        else:
-            store = f"to[({position}) * {target.channels} + c] = out[c];"
-        each = [f"int32_t out[{target.channels}];", *each, loop("c", target.channels, [store])]
-        body = [*before, loop("py", target.height, [loop("px", target.width, each)])]
-        parameters = f"const {self.values.kind}* from, int32_t* to"
-        return self.code.function(self.name, parameters, body, "APART")
+            return self._sliced(index) or self._pool(index, operation)
+        if isinstance(operation, Linear):
+            return self._linear(index, operation)
+        if isinstance(operation, Filters):
+            samples = self._samples(index, operation)
+            body = filters.body(self.code, f"s{index}", operation, self._taps(index), samples.steps)
+            return self._function(index, samples.setup, samples.name, samples.values.kind, body)
+        return self._trees(index, operation)
 
-    def _linear(self, operation: Linear) -> tuple[list[str], list[str]]:
-        """The source's levels are worked out once, with the padding as one more place."""
-        code, name, inputs = self.code, self.name, len(operation.columns)
-        channels = self.channel_step * np.arange(self.shape.channels)
-        levels = linear.levels(code, name, operation, self.values, channels)
-        call = f"{levels}(from + place * {self.place_step}, levels + place * {inputs});"
-        before = [f"int8_t levels[{max((self.places + self.padded) * inputs, 1)}];"]
-        before.append(loop("place", self.places, [call]))
-        sums = linear.sums(code, name, operation)
-        if self.stage.window is None:
-            return before, [f"{sums}(levels, out);"]
-        if self.padded:
+    def _linear(self, index: int, operation: Linear) -> Source:
+        code, name, taps, inputs = self.code, f"s{index}", self._taps(index), len(operation.columns)
+        setup = self._converted(
+            index, "int8", inputs, lambda *given: linear.levels(code, name, operation, *given)
+        )
+        if taps.padded:
             fill = code.table(f"{name}_fill", operation.fill)("i")
-            before.append(
-                loop("i", inputs, [f"levels[{self.places * inputs} + i] = (int8_t){fill};"])
+            setup.append(
+                loop("i", inputs, [f"in{index}[{taps.places * inputs} + i] = (int8_t){fill};"])
             )
-        copy = loop("i", inputs, [f"*next++ = levels[place * {inputs} + i];"])
-        window = f"int8_t window[{max(self.taps * inputs, 1)}], *next = window;"
-        return before, [window, self._each_tap([copy]), f"{sums}(window, out);"]
+        sums = linear.sums(code, name, operation)
+        body = [f"{sums}(from, out);"]
+        if self.stages[index].window is not None:
+            copy = loop("i", inputs, [f"*next++ = from[place * {inputs} + i];"])
+            body = [self._array("int8", "window", taps.count * inputs), "int8_t* next = window;"]
+            body += [taps.each([copy]), f"{sums}(window, out);"]
+        return self._function(index, setup, f"in{index}", "int8_t", body)
 
-    def _trees(self, forest: Forest, form: Form) -> list[str]:
-        code, channels = self.code, self.shape.channels
-        if self.stage.window is None:
-            place, channel = np.divmod(np.arange(forest.n_columns), channels)
-            lowered = lower(
-                forest, self.values, place * self.place_step + channel * self.channel_step
-            )
-            return [f"{form(code, self.name, lowered)}(from, out);"]
-        key = self.values.key(code, f"from[place * {self.place_step} + c * {self.channel_step}]")
-        key = f"place == {self.places} ? INT32_MIN : {key}" if self.padded else key
-        lowered = lower(forest, self.values.gathered(self.padded), np.arange(forest.n_columns))
-        return [
-            f"int32_t window[{forest.n_columns}], *next = window;",
-            self._each_tap([loop("c", channels, [f"*next++ = {key};"])]),
-            f"{form(code, self.name, lowered)}(window, out);",
-        ]
+    def _samples(self, index: int, operation: Filters) -> Map:
+        """Whole numbers that need no change are read where they are."""
+        kept, channels = self.maps.get(self.sources[index]), len(operation.offset)
+        plain = not (operation.exponent.any() or operation.offset.any())
+        if (
+            kept
+            and plain
+            and kept.values.kind not in ("float", "int32_t")
+            and not kept.values.marks
+        ):
+            return kept
+        setup = self._converted(
+            index,
+            "int16",
+            channels,
+            lambda *given: filters.samples(self.code, f"s{index}", operation, *given),
+        )
+        return Map(setup, f"in{index}", Values("int16_t", False, False), (channels, 1))
 
-    def _pool(self, kind: Pool) -> list[str]:
-        channels = self.shape.channels
-        merge = "if (count == 0 || value > out[c]) out[c] =" if kind is Pool.MAX else "out[c] +="
-        take = [f"const int32_t value = from[place * {channels} + c];", f"{merge} value;"]
-        tap = [f"if (place == {self.places}) continue;"] * self.padded
+    def _trees(self, index: int, forest: Forest) -> Source:
+        code, name, taps = self.code, f"s{index}", self._taps(index)
+        setup, array, values, (place_step, channel_step) = self._map(self.sources[index])
+        if self.stages[index].window is None:
+            place, channel = np.divmod(np.arange(forest.n_columns), taps.shape.channels)
+            lowered = lower(forest, values, place * place_step + channel * channel_step)
+            body = [f"{self.form(code, name, lowered)}(from, out);"]
+        else:
+            key = values.key(code, f"from[place * {place_step} + c * {channel_step}]")
+            key = f"place == {taps.places} ? INT32_MIN : {key}" if taps.padded else key
+            lowered = lower(forest, values.gathered(taps.padded), np.arange(forest.n_columns))
+            body = [self._array("int32", "window", forest.n_columns), "int32_t* next = window;"]
+            body.append(taps.each([loop("c", taps.shape.channels, [f"*next++ = {key};"])]))
+            body.append(f"{self.form(code, name, lowered)}(window, out);")
+        return self._function(index, setup, array, values.kind, body)
+
+    def _pool(self, index: int, kind: Pool) -> Source:
+        before, taps = self.sources[index], self._taps(index)
+        channels = taps.shape.channels
+        if before in self.maps or taps.reads > _MOST_RECOMPUTED * taps.places:
+            kept = self._map(before)
+            source = Source(kept.setup, kept.name, "int32_t", "")
+            read = [f"const int32_t* in = from + place * {channels};"]
+        else:
+            source = self._source(before)
+            read = [self._array("int32", "in", channels), "(void)place;"]
+            read.append(f"{source.function}(from, (int)y, (int)x, in);")
+        merge = "if (count == 0 || in[c] > out[c]) out[c] =" if kind is Pool.MAX else "out[c] +="
+        tap = [f"if (place == {taps.places}) continue;"] * taps.padded
         body = ["int32_t count = 0;", loop("c", channels, ["out[c] = 0;"])]
-        body.append(self._each_tap([*tap, loop("c", channels, take), "++count;"]))
-        if kind is Pool.MEAN:
-            return [*body, loop("c", channels, ["if (count > 0) out[c] /= count;"])]
-        return [*body, "(void)count;"]
+        body.append(taps.each([*tap, *read, loop("c", channels, [f"{merge} in[c];"]), "++count;"]))
+        return self._function(index, *source[:3], [*body, _divided(kind, channels)])
 
-    def _each_tap(self, body: list[str]) -> str:
-        """In the body, `place` is the tap's place, or the count of places for padding."""
-        (down, across), (height, width, _) = self.axes, self.shape
-        (y, y_inside), (x, x_inside) = _along(down, "y", height), _along(across, "x", width)
-        place = f"(int)(y * {width} + x)"
-        if self.padded:
-            place = f"{y_inside} && {x_inside} ? {place} : {self.places}"
-        inner = loop("kx", across.size, [x, f"const int place = {place};", *body])
-        return loop("ky", down.size, [y, inner])
+    def _sliced(self, index: int) -> Source | None:
+        """Pooled trees along a signal, and any boxes before them, as one function."""
+        trees, pool = self.sources[index], self._taps(index)
+        kind, forest = self.stages[index].operation, self.stages[trees].operation
+        if kind is Pool.MAX or trees in self.maps or not isinstance(forest, Forest):
+            return None
+        before = self.sources[trees]
+        bank = None if before in self.maps else self.stages[before].operation
+        values = self.maps[before].values if before in self.maps else PASSED
+        if (slices := sliced.plan(forest, values, self._taps(trees), pool)) is None:
+            return None
+        if isinstance(bank, Filters) and sliced.takes(bank, self._taps(before)):
+            kept = self._samples(before, bank)
+            slices = slices._replace(boxes=(bank, self._taps(before)))
+        else:
+            kept = self._map(before)
+        self.slices[trees] = slices
+        body = sliced.body(self.code, f"s{trees}", slices, kept.values, kept.steps)
+        body.append(_divided(kind, len(forest.bias)))
+        return self._function(index, kept.setup, kept.name, kept.values.kind, body)
 
 
-def _along(axis: Axis, name: str, length: int) -> tuple[str, str]:
-    """The statement that finds a tap on one axis, and the test that it is no padding."""
-    position, end = f"(int32_t)p{name}", str(length)
-    first = f"{position} * {axis.stride} - {axis.padding}"
-    if not axis.stride:
-        first = f"{position} * {length} / {axis.positions}"
-        end = f"(({position} + 1) * {length} + {axis.positions - 1}) / {axis.positions}"
-    statement = f"const int32_t {name} = {first} + (int32_t)k{name} * {axis.dilation};"
-    return statement, f"{name} >= 0 && {name} < {end}"
+def _divided(kind: Pool, channels: int) -> str:
+    if kind is Pool.MEAN:
+        return loop("c", channels, ["if (count > 0) out[c] /= count;"])
+    return "(void)count;"
