@@ -40,6 +40,7 @@ bench: .venv/installed
 	.venv/bin/python benchmarks/embedded.py "$(DATA)" --out "$(RESULTS)/embedded.json"
 	.venv/bin/python benchmarks/budgets.py "$(DATA)" --out "$(RESULTS)/budgets.json"
 	.venv/bin/python benchmarks/costs.py "$(DATA)" --out "$(RESULTS)/costs.json"
+	.venv/bin/python benchmarks/sensing.py "$(DATA)" --out "$(RESULTS)/sensing.json"
 	.venv/bin/python benchmarks/layer.py --out "$(RESULTS)/layer.json"
 	.venv/bin/python benchmarks/networks.py --data "$(DATA)" --out "$(RESULTS)/networks.json"
 	.venv/bin/python benchmarks/boolean.py "$(DATA)" --out "$(RESULTS)"
