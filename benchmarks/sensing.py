@@ -45,7 +45,8 @@ class Data(NamedTuple):
 
 def load(folder: Path, name: str) -> Data:
     if name in SIGNALS:
-        return Data(name, **np.load(folder / f"series/{name}.npz"))
+        file = np.load(folder / f"series/{name}.npz")
+        return Data(name, *map(file.get, Data._fields[1:]))
     if name == "mnist":
         arrays = [np.load(folder / "mnist.npz")[field] for field in Data._fields[1:5]]
     else:

@@ -77,7 +77,7 @@ class _SensorEstimator(Estimator):
         problem = Problem(X.shape[1:-1], X.shape[-1], data.outputs, settings.projections)
         budget = replace(job.budget, schema=schema)
         with job.modes():
-            result = Search(problem, data, len(job.split.train), valid, budget, settings).result()
+            result = Search(problem, data, job.split, valid, budget, settings).result()
         self.design_, self.n_features_in_ = result.design, X.shape[1]
         model = Model(job.coding.restore(result.network), schema)
         self._end(job, model, data, result.score, result.history)

@@ -1,5 +1,6 @@
 """One network of a design: how it trains on rows, and the Model that it hardens to."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -98,7 +99,9 @@ class Learner:
     def hardened(self, network: nn.Sequential, rows: int | None = None) -> Network:
         task, sample = self.data.task, self.sample[:rows]
         sample = sample.repeat(-(-_SAMPLE_ROWS[0] // len(sample)), *[1] * (sample.dim() - 1))
-        hard = harden(network, sample, task="values" if task == Task.VALUES else "bits").network
+        with warnings.catch_warnings():  # advice for whoever builds the network
+            warnings.filterwarnings("ignore", "a layer's inputs differ")
+            hard = harden(network, sample, task="values" if task == Task.VALUES else "bits").network
         return replace(hard, task=task, planar=False)
 
     def _inputs(self, rows: Dataset) -> Tensor:

@@ -15,6 +15,7 @@ from treeattn.sensing.designs import Design, Problem, designs_for
 from treeattn.sensing.learner import BATCH, Learner, Plan
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset, Evaluation, evaluate
+from treeattn.tabular.holdout import Holdout
 from treeattn.tabular.search import Settings
 from treeattn.train.history import History
 from treeattn.train.seeds import derive, private_random_state
@@ -23,6 +24,9 @@ from treeattn.train.trainer import progress_bar
 _PILOT_BYTES, _GROWTH = 4096, 4  # pilots are no larger, and a final run this many times that
 _PACES, _ROOMY = (1, 2, 4), 6  # a faster pace is taken until this width fits
 _CLOSE = 1.1  # an error up to this many times the least may be chance
+# A design's error counts times this power of its instructions, so ten times as many must cut it by
+# a tenth. Designs fail on different subjects, so where few groups are held out it takes a third.
+_THRIFT, _FEW_GROUPS = (1 / 24, 1 / 6), 10
 _SOLVED = 2e-3  # a share of the prior's error, below which errors count as equal
 
 # Work, in nanoseconds of one core with AVX2.
@@ -54,18 +58,20 @@ class _Trial:
 
 
 class Search:
-    """Pilots train on the first `n_train` rows of `data`, and the last run on all."""
+    """Pilots train on `split.train`, the first rows of `data`, and the last run on all."""
 
     def __init__(
         self,
         problem: Problem,
         data: Dataset,
-        n_train: int,
+        split: Holdout,
         valid: Dataset,
         budget: Budget,
         settings: Settings,
     ) -> None:
-        self.problem, self.data, self.train, self.valid = problem, data, data[:n_train], valid
+        self.problem, self.data, self.valid = problem, data, valid
+        self.train = data[: len(split.train)]
+        self.thrift = _THRIFT[split.groups is not None and split.groups < _FEW_GROUPS]
         self.budget, self.settings = budget, settings
         self.learner = Learner(problem, self.train, settings.device)
         self.largest = cache(self.learner.largest)
@@ -86,7 +92,6 @@ class Search:
         return Result(network, score, history, plan.design.name)
 
     def _best_design(self) -> _Trial:
-        """Of those that are about as good, the one that takes the fewest instructions."""
         plans = [self._within(design, _PILOT_BYTES) for design in designs_for(self.problem)]
         if not any(plans):
             smallest = (Plan(d, d.widths[0], _PACES[-1]) for d in designs_for(self.problem))
@@ -99,9 +104,12 @@ class Search:
             for plan in plans
             if plan
         ]
-        least = min(trial.valid.error for trial in trials)
-        close = (trial for trial in trials if trial.valid.error <= _CLOSE * least + self.solved)
-        return min(close, key=lambda trial: self.budget.instructions(trial.network))
+        return min(
+            trials,
+            key=lambda t: (
+                (t.valid.error + self.solved) * self.budget.instructions(t.network) ** self.thrift
+            ),
+        )
 
     def _best_distortions(self, best: _Trial) -> _Trial:
         """They slow learning, which costs a short run more than a long one."""

@@ -18,6 +18,7 @@ class Holdout:
     valid: Indices
     phrase: str  # what the validation score is measured on
     beside: Indices = field(default_factory=lambda: np.arange(0))  # too like `valid` to train on
+    groups: int | None = None  # how many are held out
 
 
 def hold_out(
@@ -54,7 +55,7 @@ def _whole_groups(
     chosen = order[: np.abs(sizes[order].cumsum() - share * len(indices)).argmin() + 1]
     held = np.isin(codes, chosen)
     phrase = f"{len(chosen):,} of {len(distinct):,} whole groups ({held.sum():,} rows)"
-    return Holdout(indices[~held], indices[held], phrase)
+    return Holdout(indices[~held], indices[held], phrase, groups=len(chosen))
 
 
 def _group_order(groups: np.ndarray, classes: np.ndarray, random: np.random.Generator) -> Indices:
