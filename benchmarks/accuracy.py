@@ -1,4 +1,4 @@
-"""Test accuracy against bytes for treeattn and its rivals, what each stage adds, and scaling.
+"""Test accuracy against bytes for treeattn and its rivals, what trees reach alone, and scaling.
 
 Each part has a JSON file, which is rewritten after every fit. A result replaces only the one of the
 same table, budget and seed, so the benchmark can be run piece by piece. figures.py draws it.
@@ -7,7 +7,7 @@ same table, budget and seed, so the benchmark can be run piece by piece. figures
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import product
@@ -18,35 +18,32 @@ import numpy as np
 import torch
 
 import treeattn
-from inference.cases import Table, load_table
+from inference.cases import REGRESSIONS, Table, load_table
 from record import add
 from training.measure import status_bytes
-from treeattn.tabular.plan import TrainingPlan
+from treeattn.model import Forest, nbytes
+from treeattn.tabular.descent import DescentLearner
 from treeattn.tabular.search import Search
 
 TABLES = (
-    *("letter", "pendigits", "optdigits", "magic", "adult", "california", "abalone"),
-    *("shuttle", "mushroom", "connect4", "mnist"),
+    *("letter", "pendigits", "optdigits", "segment", "crop", "shuttle", "connect4", "nursery"),
+    *("magic", "adult", "phoneme", "spambase", "mushroom", *REGRESSIONS, "mnist"),
 )
-SEEDS = {4096: 3, 16384: 3, 1024: 1, 0: 1}  # by budget; 0 is none
-ABLATION_BYTES = 4096
+BUDGETS = (1024, 4096, 16384, 0)  # 0 is none
 SCALING_ROWS, SCALING_COLUMNS = (200, 100_000, 1_000_000), 50
 KEYS = ("table", "rival", "variant", "rows", "max_bytes", "seed")
 
 
-def polish_alone(plan: TrainingPlan) -> TrainingPlan:
-    """Gradient descent only sizes the leaves; the nodes and the projection stay random."""
-    return replace(plan, rates=replace(plan.rates, choices=0, others=0), sweeps=20)
-
-
-# The estimator's options, and a change to the plan that its search has chosen. Every variant is
-# pruned to the budget. With all stages, it is the part "treeattn".
-VARIANTS: dict[str, tuple[dict, Callable[[TrainingPlan], TrainingPlan]]] = {
-    "polish alone": ({"projections": 0}, polish_alone),
-    "descent alone": ({"projections": 0}, lambda plan: replace(plan, sweeps=0)),
-    "descent and polish": ({"projections": 0}, lambda plan: plan),
-    "descent and projection": ({}, lambda plan: replace(plan, sweeps=0)),
+# The estimator's options, and whether trees by descent are the only learner.
+VARIANTS = {
+    "trees alone": ({"projections": 0}, False),
+    "descent alone": ({}, True),
+    "descent without projections": ({"projections": 0}, True),
 }
+
+
+def descent_alone(search: Search) -> None:
+    search.trials.append(DescentLearner(search.bench).best())
 
 
 def timed_fit(estimator: treeattn.TreeAttentionClassifier, x: object, y: np.ndarray) -> dict:
@@ -60,28 +57,30 @@ def timed_fit(estimator: treeattn.TreeAttentionClassifier, x: object, y: np.ndar
     }
 
 
-def fitted(table: Table, max_bytes: int, seed: int, keep: Path | None = None, **options) -> dict:
+def fitted(table: Table, max_bytes: int, seed: int, **options) -> dict:
     kind = treeattn.TreeAttentionRegressor if table.regression else treeattn.TreeAttentionClassifier
     estimator = kind(max_bytes or None, random_state=seed, **options)
     costs = timed_fit(estimator, table.frames[0], table.targets[0])
     points = table.points(estimator.predict(table.frames[1]), table.targets[1])
-    if keep is not None:
-        keep.mkdir(parents=True, exist_ok=True)
-        estimator.model_.save(keep / f"{table.name}-{max_bytes}.model")
-    return {"max_bytes": max_bytes, "seed": seed, "points": points} | costs
+    design = {"design": estimator.design_, "ramp_share": ramp_share(estimator.model_.forest)}
+    return {"max_bytes": max_bytes, "seed": seed, "points": points} | design | costs
+
+
+def ramp_share(forest: Forest) -> float:
+    """Of the bytes, what leaving the ramps out would save."""
+    return round(1 - nbytes(replace(forest, ramps=None)) / nbytes(forest), 2)
 
 
 def own(table: Table, options: argparse.Namespace) -> Iterator[dict]:
-    for max_bytes in options.bytes or SEEDS:
-        for seed in options.seeds or range(SEEDS.get(max_bytes, 1)):
-            yield fitted(table, max_bytes, seed, options.models if seed == 0 else None)
+    for max_bytes, seed in product(options.bytes or BUDGETS, options.seeds):
+        yield fitted(table, max_bytes, seed)
 
 
 def ablation(table: Table, options: argparse.Namespace) -> Iterator[dict]:
-    choose = Search._choose
-    cases = product(options.bytes or [ABLATION_BYTES], options.seeds or [0], VARIANTS.items())
-    for max_bytes, seed, (variant, (settings, change)) in cases:
-        with mock.patch.object(Search, "_choose", lambda search, f=change: f(choose(search))):
+    for max_bytes, seed, variant in product(options.bytes or [4096], options.seeds, VARIANTS):
+        settings, alone = VARIANTS[variant]
+        learners = descent_alone if alone else Search._try_learners
+        with mock.patch.object(Search, "_try_learners", learners):
             result = fitted(table, max_bytes, seed, **settings)
         yield {"variant": variant} | result
 
@@ -133,11 +132,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="has tables/NAME.{train,test}.csv.gz and mnist.npz")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--cache", type=Path, default=Path("build/benchmarks"))
-    parser.add_argument("--models", type=Path, help="a folder for the models of seed 0")
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
     parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
     parser.add_argument("--bytes", nargs="+", type=int, help="treeattn's budgets; 0 is none")
-    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--rows", nargs="+", type=int, default=SCALING_ROWS, help="for scaling")
     options = parser.parse_args()
     for part in options.parts:

@@ -17,12 +17,13 @@ STYLES = {
     "treeattn": {"color": "#d55e00", "marker": "o", "linewidth": 2.6, "zorder": 3},
     "LightGBM": {"color": "#0072b2", "marker": "s"},
     "int8 MLP": {"color": "#009e73", "marker": "^"},
+    "5-bit MLP": {"color": "#009e73", "marker": "^"},
     "random forest": {"color": "#cc79a7", "marker": "D"},
     "emlearn": {"color": "#cc79a7", "marker": "D"},
     "treeattn, unrolled": {"color": "#e69f00", "marker": "o"},
     "CART": {"color": "#777777", "marker": "v"},
 }
-COLUMNS = 4
+COLUMNS = 6
 COSTS = {"instructions": "instructions", "flash": "bytes of flash"}
 CORES = {"cortex-m3": "M3", "cortex-m0plus": "M0+"}
 
@@ -46,8 +47,8 @@ def draw(panel: Axes, name: str, results: pd.DataFrame) -> None:
     if top > bottom:
         panel.set_ylim(bottom - 0.25 * (top - bottom), top + 0.08 * (top - bottom))
     panel.set_xscale("log", base=2)
-    panel.set_xticks([1, 4, 16, 64], ["1", "4", "16", "64 KiB"])
-    panel.set_xlim(0.8, 80)
+    panel.set_xticks([1, 4, 16], ["1", "4", "16 KiB"])
+    panel.set_xlim(0.8, 20)
     panel.yaxis.set_major_locator(MaxNLocator(5))
     panel.set_title(f"{name}, R²" if name in REGRESSIONS else f"{name}, %", loc="left")
     panel.grid(alpha=0.25)
@@ -82,7 +83,7 @@ def draw_budgets(results: pd.DataFrame, path: Path) -> None:
 def draw_sizes(results: pd.DataFrame, path: Path) -> None:
     names = [name for name in TABLES if (results.table == name).any()]
     rows = len(names) // COLUMNS + 1  # with room for the legend
-    figure, axes = plt.subplots(rows, COLUMNS, figsize=(11, 2.5 * rows), layout="constrained")
+    figure, axes = plt.subplots(rows, COLUMNS, figsize=(13, 2.1 * rows), layout="constrained")
     entries = {}
     for panel, name in zip(axes.flat, names, strict=False):
         draw(panel, name, results[results.table == name])

@@ -1,13 +1,14 @@
 """Each rival's test score within a number of bytes, with its settings chosen on validation rows.
 
-Bytes are counted generously: 4 for an inner node, and 1 for a leaf or a weight. Thresholds, scales,
-sets of categories and a forest's class probabilities are free.
+Bytes are counted generously: 4 for an inner node, 1 for a leaf, and 5 bits for a weight or a bias.
+Thresholds, scales, sets of categories and a forest's class probabilities are free.
 """
 
 import copy
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from itertools import product
 
 import lightgbm
 import numpy as np
@@ -17,8 +18,8 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from inference import boosting, mlp
 from inference.cases import Table
 
-BUDGETS = (1024, 4096, 16384, 65536)
-MLP_STEPS = 3000
+BUDGETS = (1024, 4096, 16384)
+MLP_BITS, MLP_DECAYS = 5, (0.03, 0.2)
 
 # The bytes and points of one fit's growing prefixes. A fit may stop after the given number of them.
 Curve = list[tuple[int, float]]
@@ -66,16 +67,9 @@ def boosted(table: Table, setting: tuple[int, float], rounds: int | None) -> Cur
     return list(zip(map(int, sizes), model.curve, strict=True))
 
 
-def int8_mlp(table: Table, hidden: int, _: int | None) -> Curve:
-    layers = mlp.train(table, hidden, MLP_STEPS).layers
-    w1, b1, w2, b2 = layers
-    raw = np.maximum(mlp.inputs(table, table.x_test) @ _int8(w1) + b1, 0) @ _int8(w2) + b2
-    return [(sum(layer.size for layer in layers), table.points(table.decide(raw)))]
-
-
-def _int8(weights: np.ndarray) -> np.ndarray:
-    step = np.abs(weights).max(1, keepdims=True) / 127 + 1e-30
-    return np.rint(weights / step) * step
+def rounded_mlp(table: Table, setting: tuple[int, float], _: int | None) -> Curve:
+    network = mlp.train(table, *setting, MLP_BITS)
+    return [(sum(layer.size for layer in network.layers) * MLP_BITS // 8, network.points)]
 
 
 def _wide(table: Table) -> bool:
@@ -85,7 +79,8 @@ def _wide(table: Table) -> bool:
 def _widths(table: Table) -> list[int]:
     """The widest network in each budget."""
     inputs, outputs = mlp.inputs(table, table.x_train[:1]).shape[1], table.n_classes or 1
-    widest = {min((budget - outputs) // (inputs + outputs + 1), 256) for budget in BUDGETS}
+    weights = (8 * budget // MLP_BITS for budget in BUDGETS)
+    widest = {min((count - outputs) // (inputs + outputs + 1), 256) for count in weights}
     return sorted(widest - {0})
 
 
@@ -97,7 +92,7 @@ def contenders(table: Table) -> dict[str, tuple[Rival, Sequence[Hashable]]]:
         "CART": (cart, (1,) if _wide(table) else (1, 5, 20)),
         "random forest": (forest, (32, 128, 512, 2048)),
         "LightGBM": (boosted, rates),
-        "int8 MLP": (int8_mlp, _widths(table)),
+        "5-bit MLP": (rounded_mlp, list(product(_widths(table), MLP_DECAYS))),
     }
 
 

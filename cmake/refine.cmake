@@ -1,4 +1,4 @@
-# treeattn._refine: the discrete steps on hard trees. It needs no torch.
+# treeattn._refine: the learners that work on hard trees and on ramps. It needs no torch.
 pybind11_add_module(_refine NO_EXTRAS
   csrc/bindings/refine_module.cpp
   csrc/refine/boolean/chain.cpp
@@ -6,7 +6,8 @@ pybind11_add_module(_refine NO_EXTRAS
   csrc/refine/boolean/rows.cpp
   csrc/refine/boolean/search.cpp)
 target_include_directories(_refine PRIVATE csrc csrc/include)
-# Its vectors hold at most eight numbers.
-treeattn_add_for_each_isa(_refine treeattn_sweep csrc/refine/polish/sweep.cpp
-  -DTREEATTN_REAL=float -fno-math-errno -DTREEATTN_NARROW_VECTORS)
+set(narrow csrc/refine/polish/sweep.cpp csrc/refine/fit/greedy.cpp)  # at most eight numbers a vector
+set_source_files_properties(${narrow} PROPERTIES COMPILE_DEFINITIONS TREEATTN_NARROW_VECTORS)
+treeattn_add_for_each_isa(_refine treeattn_learners "${narrow};csrc/refine/fit/ramps.cpp"
+  -DTREEATTN_REAL=float -fno-math-errno)
 install(TARGETS _refine LIBRARY DESTINATION treeattn)

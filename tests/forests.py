@@ -1,12 +1,13 @@
 """Random forests and rows for the tests of inference, and a slow, plain walk to check them by."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 from hypothesis import strategies as st
 
-from treeattn.model import Conditions, Forest, Kind, Linear, Task, Tree
+from treeattn.model import Conditions, Forest, Kind, Linear, Ramps, Task, Tree
 
 EXTREMES = np.array([0.0, -0.0, 1e-45, -1e-45, 1e-30, 3.4028235e38, -3e38, np.inf, -np.inf], "f4")
 
@@ -79,13 +80,13 @@ def random_projection(rng, columns, projections, style, bits=4):
 
 def random_forest(
     seed=0, *, task=Task.CLASSES, columns=6, outputs=3, trees=5, depth=3, slots=3, bits=4,
-    conditions=60, projections=0, style="short", prune=0.0, ragged=False,
+    conditions=60, projections=0, style="short", prune=0.0, ragged=False, ramps=0, lone=False,
 ):  # fmt: skip
     """`style` is "grid" (thresholds shared by all columns), "short" mantissas, or "wild"."""
     rng = np.random.default_rng(seed)
     values = task is Task.VALUES
     shape = (conditions, outputs, depth, slots, bits, prune, ragged)
-    return Forest(
+    forest = Forest(
         task,
         columns,
         random_conditions(rng, columns, projections, conditions, style),
@@ -95,6 +96,16 @@ def random_forest(
         rng.normal(size=outputs) * 1e9 if values else np.zeros(outputs),
         random_projection(rng, columns, projections, style) if projections else None,
     )
+    if lone:
+        kept = [np.arange(outputs) == rng.integers(outputs) for _ in forest.trees]
+        pairs = zip(forest.trees, kept, strict=True)
+        forest = replace(forest, trees=tuple(replace(t, leaves=t.leaves * k) for t, k in pairs))
+    if not (ramps := min(ramps, projections)):
+        return forest
+    half, p = 2 ** (min(bits, 8) - 1), forest.projection
+    weights = rng.integers(-half, half, (ramps, outputs), dtype=np.int8)
+    steeper = replace(p, shift=(p.shift.clip(min=4) - 4).astype("u1"), bias=p.bias // 8)
+    return replace(forest, projection=steeper, ramps=Ramps(weights, int(rng.integers(1, 6))))
 
 
 any_forest = st.builds(
@@ -112,6 +123,8 @@ any_forest = st.builds(
     style=st.sampled_from(["grid", "short", "wild"]),
     prune=st.sampled_from([0.0, 0.1, 0.4]),
     ragged=st.booleans(),
+    lone=st.sampled_from([False, False, True]),
+    ramps=st.sampled_from([0, 0, 3, 19]),
 )
 
 
@@ -187,6 +200,10 @@ def plain_scores(forest, rows):
     scores = np.tile(forest.bias.astype(np.int64), (len(rows), 1))
     for tree, reached in zip(forest.trees, plain_leaves(forest, rows).T, strict=True):
         scores += tree.scale * tree.leaves[reached].astype(np.int64)
+    for own, row in zip(scores, rows.tolist() if forest.ramps else [], strict=False):
+        mixes = plain_projected(forest.projection, row)
+        for weights, mix in zip(forest.ramps.weights.astype(np.int64), mixes, strict=False):
+            own += forest.ramps.scale * weights * max(0, min(127, mix))
     return scores
 
 
@@ -199,6 +216,9 @@ def assorted_forests():
         random_forest(4, columns=1, outputs=2, trees=2, slots=7, style="wild", bits=1),
         random_forest(5, trees=2, depth=0),
         random_forest(6, columns=90, trees=6, conditions=90, style="wild"),
+        random_forest(7, columns=70, outputs=7, trees=0, projections=90, ramps=90, bits=6),
+        random_forest(9, trees=12, bits=14, lone=True),
+        random_forest(8, outputs=1, trees=3, slots=70, projections=9, ramps=5, ragged=True),
     ]
 
 

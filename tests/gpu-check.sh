@@ -28,20 +28,26 @@ stage() {
 pytest=("$python" -m pytest --quiet -p no:cacheprovider)
 benchmark=("$python" benchmarks/layer.py --device cuda --parts speed --modes forward)
 
-# Compiling the rivals takes minutes of CPU time, so it fills torch's cache while the tests run.
-# The large batches wait for the tests, one of which needs 9 GiB of the GPU's memory.
-"${benchmark[@]}" --rows 4096 >"$work/warm-4096.log" 2>&1 &
 mapfile -t files < <(grep -lE '^def test_\w+\(.*\bdevice\b' tests/test_*.py)
-stage tests "${pytest[@]}" "${files[@]}"
-for inputs in certain beliefs; do
-  "${benchmark[@]}" --rows 65536 --inputs $inputs >"$work/warm-$inputs.log" 2>&1 &
-done
+
+# Compiling the rivals takes minutes of CPU time, so it fills torch's cache while the tests run.
+# A job, like the largest test, takes up to 10 GiB of the GPU's memory.
+jobs=$("$python" -c 'import torch; print(max(torch.cuda.mem_get_info()[0] // 10**10 - 1, 1))')
+printf '%s\n' deep mnist regress shallow letter bits256 table8 |
+  xargs -P "$jobs" -n 1 "${benchmark[@]}" --rows 4096 65536 --shapes >"$work/warm.log" 2>&1 &
 
 # Without torch's cache, each array is an allocation whose edges the sanitizer knows.
+declare -A sanitizers
 for tool in memcheck racecheck; do
-  stage $tool env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool \
-    --error-exitcode 1 --report-api-errors no --kernel-name kernel_substring=treeattn \
-    "${pytest[@]}" tests/test_cuda_device.py -k reach_every_kernel
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \
+    --report-api-errors no --kernel-name kernel_substring=treeattn \
+    "${pytest[@]}" tests/test_cuda_device.py -k reach_every_kernel >"$work/$tool.log" 2>&1 &
+  sanitizers[$tool]=$!
+done
+stage tests "${pytest[@]}" --numprocesses auto --maxprocesses 6 --tb short "${files[@]}"
+for tool in "${!sanitizers[@]}"; do
+  stage "$tool" wait "${sanitizers[$tool]}"
+  tail -n 20 "$work/$tool.log"
 done
 
 # What the rivals' autotuner chose on a busy GPU may not be their best.

@@ -86,6 +86,13 @@ class _Number(float):
         return not self == other
 
 
+class _Height(int):
+    def __mul__(self, points):
+        if isinstance(points, dict):
+            return {key: int(self) * value for key, value in points.items()}
+        return int(self) * points
+
+
 class _Scores(dict):
     def __iadd__(self, points):
         return _Scores({key: value + points.get(key, 0) for key, value in self.items()})
@@ -128,6 +135,7 @@ class Interpreter:
             "level": {},
             "mix": {},
             "clamp": lambda level: max(-127, min(127, level)),
+            "ramp": lambda mix: _Height(max(0, min(127, mix))),
             "floor": lambda x: math.floor(x) if math.isfinite(x) else x,
             "highest": lambda score: max(score, key=score.get),
             "Missing": _Missing,

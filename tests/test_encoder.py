@@ -32,7 +32,7 @@ def stored(encoder, rows):
         for c in range(n)
     )
     scales = np.zeros(n, np.int32), np.ones(n, np.float32), np.zeros(n)
-    model = Model(Forest(Task.BITS, rows.shape[1], encoder.conditions(), stumps, *scales))
+    model = Model(Forest(Task.BITS, rows.shape[1], encoder.conditions, stumps, *scales))
     return model.predict(rows)
 
 
@@ -47,7 +47,7 @@ def bins(rows, target, categorical=False):
 def test_codes_agree_with_the_models_conditions_on_any_numbers(data, rows, size):
     known = data.draw(arrays(np.float32, (rows, 2), elements=NUMBERS, fill=st.nothing()))
     encoder = bins(known, np.arange(rows) % 3).encoder(size)
-    seen = np.concatenate([known.ravel(), encoder.conditions().value, np.float32(EDGES)])
+    seen = np.concatenate([known.ravel(), encoder.conditions.value, np.float32(EDGES)])
     with np.errstate(over="ignore"):
         beside = [np.nextafter(seen, np.float32(way)) for way in (-np.inf, np.inf)]
     probes = np.concatenate([seen, *beside])[:, None].repeat(2, 1)
@@ -77,7 +77,7 @@ def test_with_room_for_all_cuts_any_two_values_are_told_apart(values):
 
 def test_a_threshold_goes_where_the_target_changes_and_others_at_quantiles():
     x = np.arange(1000)
-    values = bins(x, (x > 987).astype(int)).encoder(8).conditions().value
+    values = bins(x, (x > 987).astype(int)).encoder(8).conditions.value
     assert len(values) == 8
     assert ((values > 985) & (values < 990)).any()
     assert np.diff(values, prepend=0).max() < 300
@@ -87,7 +87,7 @@ def test_a_missing_value_goes_with_the_median_and_can_be_asked_for():
     x = np.append(np.arange(101.0), [np.nan] * 20)
     encoder = bins(x, np.arange(121) % 2).encoder(16)
     gap, median = stored(encoder, np.float32([[np.nan], [50]]))
-    assert encoder.conditions().kind[gap != median].tolist() == [Kind.MISSING]
+    assert encoder.conditions.kind[gap != median].tolist() == [Kind.MISSING]
 
 
 @given(st.lists(st.integers(1, 50), min_size=2, max_size=40), st.integers(1, 45))

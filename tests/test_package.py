@@ -51,7 +51,7 @@ def test_the_source_distribution_has_every_source_and_nothing_built(tmp_path):
 LAYERS = (
     "text metrics table logic reference codes ops functional model io nn hardening refine train"
 )
-LAYERS = [*LAYERS.split(), "tabular", "sensing", "boolean", "cli", "__main__"]
+LAYERS = [*LAYERS.split(), "tabular", "sensing", "conversion", "boolean", "cli", "__main__"]
 
 
 def imports(path):

@@ -50,7 +50,7 @@ def test_bad_arguments_and_altered_bytes_are_refused(device):
     ]:
         with pytest.raises(ValueError, match=cause):
             native.predict(*arguments)
-    model[-5] ^= 1
+    model[-6] ^= 1
     with pytest.raises(ValueError, match="checksum"):
         native.predict(x, model, 3)
 

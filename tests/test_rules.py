@@ -80,6 +80,7 @@ else:
     outputs=st.sampled_from([1, 3]),
     trees=st.sampled_from([1, 3]),
     projections=st.sampled_from([0, 2]),
+    ramps=st.sampled_from([0, 2]),
     style=st.sampled_from(["grid", "short", "wild"]),
     slots=st.integers(1, 6),
     columns=st.sampled_from([2, 10]),

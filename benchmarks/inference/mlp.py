@@ -8,11 +8,12 @@ import onnx
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
+from torch.nn.functional import linear
 
 from inference.cases import TOLERANCE, Case, Table
 
 HIDDEN = (4, 8, 16, 24, 32, 48, 64, 96, 128, 256)
-STEPS = 6000
+STEPS, ROUND_FROM = 6000, 0.3
 
 
 @dataclass
@@ -43,11 +44,20 @@ def smallest(case: Case) -> Network:
     return networks[at]
 
 
-def train(table: Table, hidden: int, steps: int = STEPS) -> Network:
+def _rounded(weights: torch.Tensor, bits: int | None) -> torch.Tensor:
+    """Each unit has a step of its own, and the gradient passes straight through."""
+    if bits is None:
+        return weights
+    step = weights.detach().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1) + 1e-30
+    return weights + ((weights / step).round() * step - weights).detach()
+
+
+def train(table: Table, hidden: int, decay: float = 0.03, bits: int | None = None) -> Network:
     torch.manual_seed(0)
     x, y = torch.tensor(inputs(table, table.x_train)), torch.tensor(table.y_train)
     pixels = x.shape[1] > 500
-    mean, deviation = x.mean(0), x.std().expand(x.shape[1]) if pixels else x.std(0).clamp(min=0.2)
+    mean, deviation = x.mean(0), x.std().expand(x.shape[1]) if pixels else x.std(0)
+    deviation = deviation.maximum(0.2 * (x % 1 == 0).all(0) + 1e-12)  # rare flags stay small
     x = (x - mean) / deviation
     center, spread = (table.y_train.mean(), table.y_train.std()) if table.regression else (0, 1)
     first, second = (
@@ -55,10 +65,14 @@ def train(table: Table, hidden: int, steps: int = STEPS) -> Network:
         torch.nn.Linear(hidden, table.n_classes or 1),
     )
     parameters = [*first.parameters(), *second.parameters()]
-    optimizer = torch.optim.AdamW(parameters, weight_decay=0.03, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005 if pixels else 0.04, steps)
-    for batch in torch.randint(len(x), (steps, 128 if pixels else 256)):
-        output = second(first(x[batch]).relu())
+    optimizer = torch.optim.AdamW(parameters, weight_decay=decay, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005 if pixels else 0.04, STEPS)
+    for step, batch in enumerate(torch.randint(len(x), (STEPS, 128 if pixels else 256))):
+        w1, w2 = (
+            _rounded(layer.weight, bits if step >= ROUND_FROM * STEPS else None)
+            for layer in (first, second)
+        )
+        output = linear(linear(x[batch], w1, first.bias).relu(), w2, second.bias)
         if table.regression:
             loss = torch.nn.functional.mse_loss(
                 output[:, 0], ((y[batch] - center) / spread).float()
@@ -69,11 +83,11 @@ def train(table: Table, hidden: int, steps: int = STEPS) -> Network:
         loss.backward()
         optimizer.step()
         schedule.step()
-    weights = first.weight / deviation
+    weights = _rounded(first.weight, bits) / deviation
     tensors = (
         weights.T,
         first.bias - weights @ mean,
-        second.weight.T * spread,
+        _rounded(second.weight, bits).T * spread,
         second.bias * spread + center,
     )
     w1, b1, w2, b2 = layers = [tensor.detach().numpy().copy() for tensor in tensors]

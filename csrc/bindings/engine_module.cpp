@@ -87,6 +87,7 @@ PYBIND11_MODULE(_engine, module) {
   });
   bind_field(engine, "nbytes", &Model::nbytes);
   bind_field(engine, "task", &Model::task);
+  bind_field(engine, "votes", &Model::votes);
   bind_field(engine, "n_columns", &Model::n_columns);
   bind_field(engine, "n_outputs", &Model::n_outputs);
   bind_field(engine, "n_stages", &Model::n_stages);

@@ -109,6 +109,10 @@ inline Forest read_forest(py::handle source) {
   forest.origin = field<double>(source, "origin");
   if (const py::object p = source.attr("projection"); !p.is_none())
     forest.projection = read_linear(p);
+  if (const py::object ramps = source.attr("ramps"); !ramps.is_none()) {
+    forest.ramp_weights = field<int32_t>(ramps, "weights");
+    forest.ramp_scale = ramps.attr("scale").cast<int32_t>();
+  }
   return forest;
 }
 
@@ -119,7 +123,8 @@ inline Network read_network(py::handle source) {
                   input,
                   {},
                   field<float>(source, "unit"),
-                  field<double>(source, "origin")};
+                  field<double>(source, "origin"),
+                  source.attr("votes").cast<bool>()};
   for (py::handle given : source.attr("stages")) {
     Stage& stage = network.stages.emplace_back();
     const py::object operation = given.attr("operation");
@@ -197,6 +202,13 @@ inline py::object linear_fields(const Linear& p) {
       "gain"_a = full ? py::object(py::none()) : to_array<int16_t>(p.gain));
 }
 
+inline py::object ramps_fields(const Forest& forest) {
+  if (!forest.n_ramps()) return py::none();
+  const auto weights =
+      to_array<int8_t>(forest.ramp_weights, {forest.n_ramps(), forest.bias.size()});
+  return py::dict("weights"_a = weights, "scale"_a = forest.ramp_scale);
+}
+
 inline py::dict stage_fields(const Stage& stage) {
   const Forest& forest = stage.forest;
   py::object operation = py::int_(int(stage.operation)), window = py::none();
@@ -209,10 +221,10 @@ inline py::dict stage_fields(const Stage& stage) {
                          "offset"_a = to_array<int32_t>(stage.filters.offset), "bank"_a = bank);
   }
   if (stage.operation == Operation::trees) {
-    operation =
-        py::dict("n_columns"_a = forest.n_columns, "conditions"_a = conditions_fields(forest),
-                 "trees"_a = trees_fields(forest), "bias"_a = to_array<int32_t>(forest.bias),
-                 "projection"_a = linear_fields(forest.projection));
+    operation = py::dict(
+        "n_columns"_a = forest.n_columns, "conditions"_a = conditions_fields(forest),
+        "trees"_a = trees_fields(forest), "bias"_a = to_array<int32_t>(forest.bias),
+        "projection"_a = linear_fields(forest.projection), "ramps"_a = ramps_fields(forest));
   }
   const auto axis = [](Axis a) {
     return py::make_tuple(a.count, a.size, a.stride, a.dilation, a.padding);
@@ -228,7 +240,7 @@ inline py::dict network_fields(const Network& network) {
   const Map input = network.input;
   return py::dict("task"_a = int(network.task),
                   "shape"_a = py::make_tuple(input.height, input.width, input.channels),
-                  "planar"_a = input.planar, "stages"_a = stages,
+                  "planar"_a = input.planar, "votes"_a = network.votes, "stages"_a = stages,
                   "unit"_a = to_array<float>(network.unit),
                   "origin"_a = to_array<double>(network.origin));
 }

@@ -1,8 +1,9 @@
-// treeattn._refine: the discrete steps on hard trees, for two objectives. It needs no torch.
+// treeattn._refine: the learners that work on hard trees and on ramps. It needs no torch.
 #include <climits>
 
 #include "bindings/forest_casts.h"
 #include "refine/boolean/search.h"
+#include "refine/fit/fit.h"
 #include "refine/polish/polish.h"
 
 namespace treeattn {
@@ -74,10 +75,72 @@ py::list sweep(py::handle source, const Array<uint8_t>& codes, const Array<int32
   return trees_fields(forest);
 }
 
+// As treeattn.refine.scored does for these.
+fit::Rows scored_rows(py::handle source) {
+  const auto array = [&](const char* name) {
+    return source.attr(name).cast<py::array>().unchecked<float>().data();
+  };
+  const auto scores = source.attr("scores").cast<py::array>();
+  return {scores.shape(0), scores.shape(1), Task(source.attr("task").cast<uint32_t>()),
+          array("target"), array("weight"), array("scores")};
+}
+
+py::tuple train_ramps(py::handle source, const Array<int8_t>& levels, const Array<float>& centre,
+                      float spread, Array<float> first, Array<float> second, Array<float> bias,
+                      int64_t steps, float rate, float decay, float slower, float noise, int bits,
+                      uint32_t seed) {
+  const fit::Rows rows = scored_rows(source);
+  Array<float> losses(steps);
+  fit::Ramps ramps{first.shape(1),
+                   levels.shape(1),
+                   levels.data(),
+                   centre.data(),
+                   spread,
+                   first.mutable_data(),
+                   second.mutable_data(),
+                   bias.mutable_data(),
+                   losses.mutable_data(),
+                   {}};
+  {
+    using namespace fit;
+    const Isa isa = active_isa();
+    py::gil_scoped_release released;
+    TREEATTN_ON(isa, descend(rows, ramps, {steps, rate, decay, slower, noise, bits, seed},
+                             raise_if_interrupted));
+  }
+  return py::make_tuple(first, second, bias, ramps.steps[0], ramps.steps[1], losses);
+}
+
+py::tuple grow_tree(py::handle source, const Array<uint8_t>& codes, const Array<int32_t>& counts,
+                    const Array<bool>& categorical, int32_t leaves, int32_t min_rows, float ridge,
+                    float price, float row_share, float column_share, uint32_t seed) {
+  const fit::Rows rows = scored_rows(source);
+  const fit::Bins bins{codes.shape(1), codes.data(), counts.data(), categorical.data()};
+  const fit::Growth growth{leaves, min_rows, ridge, price, row_share, column_share, seed};
+  Array<int32_t> reached(rows.count);
+  int32_t* out = reached.mutable_data();
+  fit::GreedyTree tree;
+  {
+    using namespace fit;
+    const Isa isa = active_isa();
+    py::gil_scoped_release released;
+    tree = TREEATTN_ON(isa, grow(rows, bins, growth, out));
+  }
+  py::list splits;
+  for (const fit::Split& split : tree.splits) {
+    const py::bytes members(reinterpret_cast<const char*>(split.codes.data()), split.codes.size());
+    splits.append(py::make_tuple(split.column, members, split.children[0], split.children[1]));
+  }
+  const std::vector<size_t> shape = {tree.splits.size() + 1, size_t(rows.outputs)};
+  return py::make_tuple(splits, to_array<double>(tree.leaves, shape), reached, tree.loss);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_refine, module) {
   module.def("polish", &sweep);
+  module.def("train_ramps", &train_ramps);
+  module.def("grow_tree", &grow_tree);
   py::class_<TruthTable>(module, "TruthTable")
       .def(py::init(&make_rows))
       .def("prune", bind(&Search::prune))

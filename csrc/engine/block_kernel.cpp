@@ -200,11 +200,11 @@ TREEATTN_INLINE void add_section(Lookups& next, const uint8_t* indices, int32_t*
 }
 
 // Returns the lookups that follow.
-Lookups add_leaves(const Phase& phase, Lookups first, size_t n_outputs, const Block& block) {
+Lookups add_leaves(const Phase& phase, Lookups first, const Block& block) {
   const uint8_t* table = first.table;
   for (size_t row = 0; phase.n_sections != 0 && row < kBlockRows; row += kGroups * kWidth) {
     table = first.table;
-    for (size_t v = 0; v < n_outputs; ++v) {
+    for (size_t v = phase.first_output; v < phase.first_output + phase.n_outputs; ++v) {
       Lookups next = {first.section, first.run, first.offset, table};
       for (size_t section = 0; section < phase.n_sections; ++section) {
         add_section(next, block.indices + row, block.scores + v * kBlockRows + row);
@@ -261,7 +261,7 @@ void TREEATTN_ISA::run_block(const Program& program, const Block& block) {
     operands = run_batches(batches, phase.n_batches, operands, block.masks, block.indices,
                            std::make_index_sequence<kGateKinds>());
     batches += phase.n_batches;
-    lookups = add_leaves(phase, lookups, program.n_outputs, block);
+    lookups = add_leaves(phase, lookups, block);
   }
   if (block.classes != nullptr) pick_classes(block.scores, program.n_outputs, block.classes);
 }

@@ -91,9 +91,10 @@ TREEATTN_INLINE void project_narrow(const Tile& tile, Terms& next, const Words (
   store_bytes(tile, fields, plane);
 }
 
-TREEATTN_INLINE void project_wide(const Tile& tile, Terms& next, const Words (*levels)[2],
-                                  uint8_t* plane) {
-  Words totals[kTile][4];
+// For each quarter of the rows.
+TREEATTN_INLINE void sum_tile(const Tile& tile, Terms& next, const Words (*levels)[2],
+                              Words (&totals)[kTile][4]) {
+  TREEATTN_UNROLL
   for (size_t i = 0; i < 4 * kTile; ++i) totals[i / 4][i % 4] = Words{} + tile.bias[i / 4];
   for (size_t s = 0; s < tile.n_stretches; ++s) {
     Halves sums[kTile][2];
@@ -104,6 +105,12 @@ TREEATTN_INLINE void project_wide(const Tile& tile, Terms& next, const Words (*l
       totals[i / 2][i % 2 + 2] += Words(sums[i / 2][i % 2]) >> 16;
     }
   }
+}
+
+TREEATTN_INLINE void project_wide(const Tile& tile, Terms& next, const Words (*levels)[2],
+                                  uint8_t* plane) {
+  Words totals[kTile][4];
+  sum_tile(tile, next, levels, totals);
   for (size_t j = 0; j < kTile; ++j) {
     const Ints low = Ints{} + tile.low[j], high = Ints{} + tile.high[j];
     for (Words& total : totals[j]) {
@@ -120,6 +127,27 @@ TREEATTN_INLINE void project_wide(const Tile& tile, Terms& next, const Words (*l
   }
 }
 
+// The heights in the first planes take the place of the levels.
+void add_ramps(const ProjectionProgram& p, Terms next, const Block& block, size_t row) {
+  const auto pairs = reinterpret_cast<Words(*)[2]>(block.levels);
+  for (size_t pair = 0; pair < p.n_ramp_tiles * kTile / 2; ++pair) {
+    const uint8_t* plane = block.planes + 2 * pair * kBlockRows + row;
+    const Words a = load<Words>(plane), b = load<Words>(plane + kBlockRows);
+    pairs[pair][0] = (a & 0x00ff00ff) | (b << 8 & 0xff00ff00);
+    pairs[pair][1] = (a >> 8 & 0x00ff00ff) | (b & 0xff00ff00);
+  }
+  for (size_t first = 0; first < p.n_outputs; first += kTile) {
+    Words totals[kTile][4];
+    sum_tile(p.tiles[p.n_tiles + first / kTile], next, pairs, totals);
+    TREEATTN_UNROLL
+    for (size_t i = 0; i < 4 * kTile; ++i) {
+      if (first + i / 4 >= p.n_outputs) break;
+      int32_t* at = block.scores + (first + i / 4) * kBlockRows + row + i % 4 * kWords;
+      store(at, load<Words>(at) + totals[i / 4][i % 4] * p.ramp_scale);
+    }
+  }
+}
+
 void project_group(const ProjectionProgram p, const Block& block, size_t row, Lookahead& ahead) {
   const auto levels = reinterpret_cast<Words(*)[2]>(block.levels);
   quantize_group(p, block.rows + row, levels, ahead);
@@ -130,6 +158,7 @@ void project_group(const ProjectionProgram p, const Block& block, size_t row, Lo
                  : project_wide(*tile, next, levels, plane);
     plane += kTile * tile->field_bits / 8 * kBlockRows;
   }
+  if (p.n_ramp_tiles != 0) add_ramps(p, next, block, row);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ class BlockRunner {
         kernel_(kernel),
         masks_(plan.n_masks * kMaskBytes),
         indices_(plan.n_indices * kBlockRows),
-        levels_(plan.quads.size() * 4 * kWidest),
+        levels_(std::max<size_t>(plan.quads.size(), plan.n_ramp_tiles) * 4 * kWidest),
         planes_(kBlockRows * plan.n_planes),
         verdicts_(kBlockRows * plan.n_verdicts()),
         scores_(kBlockRows * plan.bias.size()),

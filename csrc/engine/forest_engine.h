@@ -46,8 +46,7 @@ struct ForestEngine {
           n = std::min(walker.rows_at_once(), count - at);
           const uint32_t* reached =
               walker.reach(pointers + at, n, scratch.get() + forest.bias.size());
-          for (size_t r = 0; r < n; ++r)
-            visit(first + at + r, reached + r * forest.trees.size(), room);
+          for (size_t r = 0; r < n; ++r) visit(first + at + r, reached + r * walker.width(), room);
         }
       };
     });

@@ -9,7 +9,8 @@ Plan::Plan(const Forest& forest) : bias(forest.bias) {
 
 Program Plan::program() const {
   const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
-  return {{quads.data(), tiles.data(), stretches.data(), terms.data(), size(quads), size(tiles)},
+  return {{quads.data(), tiles.data(), stretches.data(), terms.data(), size(quads), n_field_tiles,
+           n_ramp_tiles, size(bias), ramp_scale},
           comparisons.data(),
           phases.data(),
           circuit.batches.data(),
@@ -28,11 +29,12 @@ Program Plan::program() const {
 uint32_t Plan::n_verdicts() const { return (comparisons.size() + 31) / 32 * kWindow; }
 
 double Plan::cycles() const {
-  const double per_output =
-      100.0 + 10.0 * lookups.size() + 20.0 * runs.size() + 64.0 * sections.size();
+  double sums = 100.0 * bias.size();
+  for (const Phase& p : phases)
+    sums += p.n_outputs * (10.0 * p.n_lookups + 20.0 * p.n_runs + 64.0 * p.n_sections);
   const double per_row = 3.0 * phases.size() + 5.0 * comparisons.size() + 2.5 * quads.size() +
                          0.5 * tiles.size() + 0.15 * terms.size();
-  return 2.0 * circuit.operands.size() + bias.size() * per_output + kBlockRows * per_row;
+  return 2.0 * circuit.operands.size() + sums + kBlockRows * per_row;
 }
 
 void Plan::add_phase(Phase phase) {

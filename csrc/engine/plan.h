@@ -27,6 +27,7 @@ struct Plan {
   std::vector<uint8_t> tables;
   std::vector<int32_t> bias;
   uint32_t n_planes = 0, n_masks = 0, n_indices = 0;
+  uint32_t n_field_tiles = 0, n_ramp_tiles = 0, ramp_scale = 1;
 
   explicit Plan(const Forest& forest);
 
@@ -62,6 +63,6 @@ struct Piece {
 };
 
 // Adds a phase that sums the pieces, whose indices the latest gates wrote in this order.
-void plan_sums(std::vector<Piece> pieces, Plan& plan);
+void plan_sums(std::vector<Piece> pieces, uint32_t first_output, Plan& plan);
 
 }  // namespace treeattn

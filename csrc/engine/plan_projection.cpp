@@ -10,8 +10,14 @@
 namespace treeattn {
 namespace {
 
-constexpr int64_t kCentre = 128, kHighestLevel = 255;  // levels are moved into unsigned bytes
-constexpr int kHeaviestPair = 128;                     // beyond it, x86's product saturates
+// Levels are moved into unsigned bytes.
+struct ByteRange {
+  int64_t centre, highest;
+};
+
+constexpr int64_t kCentre = 128;
+constexpr ByteRange kInputs = {kCentre, 255}, kHeights = {0, kRampTop};
+constexpr int kHeaviestPair = 128;  // beyond it, x86's product saturates
 
 // Returns each input's place among the quads' columns.
 std::vector<uint32_t> plan_quads(const Linear& p, Plan& plan) {
@@ -41,8 +47,8 @@ std::vector<uint32_t> plan_quads(const Linear& p, Plan& plan) {
 
 class TilePlanner {
  public:
-  TilePlanner(const Linear& p, size_t first, Plan& plan)
-      : p_(p), first_(first), count_(std::min(kTile, p.bias.size() - first)), plan_(plan) {
+  TilePlanner(const Linear& p, size_t first, size_t end, ByteRange bytes, Plan& plan)
+      : p_(p), first_(first), count_(std::min(kTile, end - first)), bytes_(bytes), plan_(plan) {
     std::copy_n(&p.bias[first], count_, bias_.begin());
     std::copy_n(&p.shift[first], count_, tile_.shift);
     start_stretch();
@@ -54,7 +60,7 @@ class TilePlanner {
       weights[j] = static_cast<int8_t>(p_.weights[(first_ + j) * p_.columns.size() + input]);
     }
     if (weights == std::array<int8_t, kTile>{}) return;
-    if (any([&](size_t j) { return range_[j] + kHighestLevel * std::abs(weights[j]) > 0xffff; })) {
+    if (any([&](size_t j) { return range_[j] + bytes_.highest * std::abs(weights[j]) > 0xffff; })) {
       start_stretch();
     }
     Stretch& stretch = plan_.stretches.back();
@@ -70,10 +76,10 @@ class TilePlanner {
     for (size_t j = 0; j < kTile; ++j) {
       int8_t* pairs = plan_.terms.back().weights[j];
       pairs[place % 2] = pairs[2 + place % 2] = weights[j];
-      const int64_t lift = kHighestLevel * std::max(0, -weights[j]);
+      const int64_t lift = bytes_.highest * std::max(0, -weights[j]);
       stretch.start[j] += static_cast<uint32_t>(lift) * 0x10001;
-      bias_[j] -= lift + kCentre * weights[j];
-      range_[j] += kHighestLevel * std::abs(weights[j]);
+      bias_[j] -= lift + bytes_.centre * weights[j];
+      range_[j] += bytes_.highest * std::abs(weights[j]);
     }
   }
 
@@ -89,7 +95,6 @@ class TilePlanner {
     for (size_t j = 0; j < count_; ++j) {
       Field& field = fields[j];
       field.first_bit = 8 * plan_.n_planes + static_cast<uint32_t>(j) * tile_.field_bits;
-      tile_.bias[j] = static_cast<uint32_t>(bias_[j]);
       tile_.low[j] = field.low;
       tile_.high[j] = field.high;
       if (!tile_.narrow) continue;
@@ -98,6 +103,11 @@ class TilePlanner {
       tile_.high[j] = static_cast<int32_t>(std::min<int64_t>(ceiling, 0xffff) * 0x10001);
     }
     plan_.n_planes += kTile * tile_.field_bits / 8;
+    finish();
+  }
+
+  void finish() {
+    std::copy(bias_.begin(), bias_.end(), tile_.bias);
     plan_.tiles.push_back(tile_);
   }
 
@@ -123,18 +133,36 @@ class TilePlanner {
 
   const Linear& p_;
   size_t first_, count_;
+  ByteRange bytes_;
   Plan& plan_;
   Tile tile_{};
   std::array<int64_t, kTile> bias_{}, range_{};
 };
 
+void plan_ramp_weights(const Forest& forest, Plan& plan) {
+  const size_t ramps = forest.n_ramps(), outputs = forest.bias.size();
+  Linear weighed;
+  weighed.columns.resize(ramps);
+  weighed.bias = weighed.shift = std::vector<int32_t>(outputs);
+  for (size_t at = 0; at < outputs * ramps; ++at)
+    weighed.weights.push_back(forest.ramp_weights[at % ramps * outputs + at / ramps]);
+  for (size_t first = 0; ramps && first < outputs; first += kTile) {
+    TilePlanner planner(weighed, first, outputs, kHeights, plan);
+    for (uint32_t r = 0; r < ramps; ++r) planner.add_input(r, r);
+    planner.finish();
+  }
+  plan.ramp_scale = forest.ramp_scale;
+}
+
 }  // namespace
 
 std::vector<Field> plan_projection(const Forest& forest, Plan& plan) {
   const Linear& p = forest.projection;
-  std::vector<Field> fields(p.bias.size());
+  std::vector<Field> fields(p.bias.size()), heights(forest.n_ramps(), {0, kRampTop, 0, 0});
+  size_t first_read = fields.size();
   for (const Forest::Test& test : forest.conditions) {
     if (test.kind != kProjected) continue;
+    first_read = std::min<size_t>(first_read, test.feature);
     Field& field = fields[test.feature];
     const auto value = static_cast<int32_t>(test.value);
     const bool first = field.low == field.high;
@@ -142,11 +170,18 @@ std::vector<Field> plan_projection(const Forest& forest, Plan& plan) {
     field.high = first ? value + 1 : std::max(field.high, value + 1);
   }
   const std::vector<uint32_t> places = plan_quads(p, plan);
-  for (size_t first = 0; first < fields.size(); first += kTile) {
-    TilePlanner planner(p, first, plan);
-    for (size_t input = 0; input < places.size(); ++input) planner.add_input(input, places[input]);
-    planner.finish(&fields[first]);
-  }
+  const auto add_tiles = [&](std::vector<Field>& own, size_t first) {
+    for (; first < own.size(); first += kTile) {
+      TilePlanner planner(p, first, own.size(), kInputs, plan);
+      for (size_t input = 0; input < places.size(); ++input)
+        planner.add_input(input, places[input]);
+      planner.finish(&own[first]);
+    }
+    return static_cast<uint32_t>(plan.tiles.size());
+  };
+  plan.n_ramp_tiles = add_tiles(heights, 0);
+  plan.n_field_tiles = add_tiles(fields, first_read);
+  plan_ramp_weights(forest, plan);
   return fields;
 }
 

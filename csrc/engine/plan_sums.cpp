@@ -62,8 +62,8 @@ struct Schedule {
 };
 
 // Moves each output's lowest value into the bias, and returns the highest value that remains.
-uint64_t subtract_lowest(Piece& piece, std::vector<int32_t>& bias) {
-  for (size_t v = 0; v < bias.size(); ++v) {
+uint64_t subtract_lowest(Piece& piece, int32_t* bias) {
+  for (size_t v = 0; v < piece.values.size() / 16; ++v) {
     const auto values = piece.values.begin() + 16 * v;
     const int64_t lowest = *std::min_element(values, values + 16);
     std::for_each(values, values + 16, [&](int64_t& value) { value -= lowest; });
@@ -74,9 +74,10 @@ uint64_t subtract_lowest(Piece& piece, std::vector<int32_t>& bias) {
 
 }  // namespace
 
-void plan_sums(std::vector<Piece> pieces, Plan& plan) {
+void plan_sums(std::vector<Piece> pieces, uint32_t first_output, Plan& plan) {
+  const auto outputs = static_cast<uint32_t>(pieces[0].values.size() / 16);
   std::vector<uint64_t> ranges;
-  for (Piece& piece : pieces) ranges.push_back(subtract_lowest(piece, plan.bias));
+  for (Piece& piece : pieces) ranges.push_back(subtract_lowest(piece, &plan.bias[first_output]));
   Schedule best(pieces, ranges, 8, true);
   for (const bool divide : {true, false}) {
     for (const uint32_t bits : {4, 5, 6, 8}) {
@@ -84,7 +85,7 @@ void plan_sums(std::vector<Piece> pieces, Plan& plan) {
       if (other.instructions() < best.instructions()) best = std::move(other);
     }
   }
-  for (size_t v = 0; v < plan.bias.size(); ++v) {
+  for (size_t v = 0; v < outputs; ++v) {
     for (const Digit& digit : best.digits) {
       for (size_t index = 0; index < 16; ++index) {
         const int64_t value = pieces[digit.piece].values[16 * v + index] / digit.factor;
@@ -97,7 +98,8 @@ void plan_sums(std::vector<Piece> pieces, Plan& plan) {
   plan.sections.insert(plan.sections.end(), best.sections.begin(), best.sections.end());
   const auto size = [](const auto& array) { return static_cast<uint32_t>(array.size()); };
   plan.n_indices = std::max(plan.n_indices, size(pieces));
-  plan.add_phase({Phase::kNone, 0, 0, 0, size(best.sections), size(best.runs), size(best.digits)});
+  plan.add_phase({Phase::kNone, 0, 0, 0, size(best.sections), size(best.runs), size(best.digits),
+                  first_output, outputs});
 }
 
 }  // namespace treeattn

@@ -5,6 +5,7 @@
 // not come there take its leftmost path, which adds nothing. Shallow fragments share a piece.
 #include <algorithm>
 #include <array>
+#include <map>
 #include <numeric>
 
 #include "engine/plan.h"
@@ -20,7 +21,9 @@ using Path = std::array<Literal, kLevels>;  // the turn taken at each level, set
 // Gathers fragments into pieces, and pieces into phases.
 class Packer {
  public:
-  explicit Packer(Plan& plan) : plan_(plan) {}
+  // For trees that add to one output, or if that is -1 to all.
+  Packer(Plan& plan, int32_t output)
+      : plan_(plan), first_(std::max(output, 0)), outputs_(output < 0 ? plan.bias.size() : 1) {}
 
   // value(turns, output) is what the fragment adds; bit d of `turns` is the turn at level d.
   template <typename Value>
@@ -29,7 +32,7 @@ class Packer {
                              [&](const Open& other) { return other.used + depth <= kLevels; });
     if (open == open_.end()) {
       if (open_.size() == 3) close(open_.begin());
-      open = open_.insert(open_.end(), {{std::vector<int64_t>(16 * plan_.bias.size()), 0}, {}, 0});
+      open = open_.insert(open_.end(), {{std::vector<int64_t>(16 * outputs_), 0}, {}, 0});
     }
     uint32_t flips = 0;
     for (uint32_t d = 0; d < depth; ++d) {
@@ -38,8 +41,8 @@ class Packer {
     }
     for (uint32_t index = 0; index < 16; ++index) {
       const uint32_t turns = (index >> open->used & ((1u << depth) - 1)) ^ flips;
-      for (size_t v = 0; v < plan_.bias.size(); ++v) {
-        open->piece.values[16 * v + index] += scale * value(turns, v);
+      for (size_t v = 0; v < outputs_; ++v) {
+        open->piece.values[16 * v + index] += scale * value(turns, first_ + v);
       }
     }
     open->piece.factor = std::gcd(open->piece.factor, scale);
@@ -49,7 +52,7 @@ class Packer {
 
   void finish() {
     while (!open_.empty()) close(open_.begin());
-    if (!closed_.empty()) plan_sums(std::move(closed_), plan_);
+    if (!closed_.empty()) plan_sums(std::move(closed_), first_, plan_);
   }
 
  private:
@@ -64,11 +67,12 @@ class Packer {
     closed_.push_back(std::move(open->piece));
     open_.erase(open);
     if (closed_.size() < kPiecesPerStage) return;
-    plan_sums(std::move(closed_), plan_);
+    plan_sums(std::move(closed_), first_, plan_);
     closed_.clear();
   }
 
   Plan& plan_;
+  uint32_t first_, outputs_;
   std::vector<Open> open_;
   std::vector<Piece> closed_;
 };
@@ -163,13 +167,16 @@ class TreePlanner {
 }  // namespace
 
 void plan_trees(const Forest& forest, const std::vector<Literal>& conditions, Plan& plan) {
-  std::vector<const Forest::Tree*> trees;
-  for (const Forest::Tree& tree : forest.trees) trees.push_back(&tree);
-  std::stable_sort(trees.begin(), trees.end(), [](auto a, auto b) { return a->scale < b->scale; });
-  Packer packer(plan);
-  for (const Forest::Tree* tree : trees)
-    TreePlanner(*tree, conditions, plan.circuit).add_to(packer);
-  packer.finish();
+  std::map<int32_t, std::vector<const Forest::Tree*>> by_output;
+  for (const Forest::Tree& tree : forest.trees) by_output[tree.lone_output()].push_back(&tree);
+  for (auto& [output, trees] : by_output) {
+    std::stable_sort(trees.begin(), trees.end(),
+                     [](auto a, auto b) { return a->scale < b->scale; });
+    Packer packer(plan, output);
+    for (const Forest::Tree* tree : trees)
+      TreePlanner(*tree, conditions, plan.circuit).add_to(packer);
+    packer.finish();
+  }
 }
 
 }  // namespace treeattn

@@ -59,6 +59,7 @@ struct Phase {
   uint32_t first;         // column, verdict or plane
   uint32_t needed_bytes;  // a bit for each of the 16 bytes of the four keys, or for each plane
   uint32_t n_batches, n_sections, n_runs, n_lookups;
+  uint32_t first_output = 0, n_outputs = 0;  // that the sections add to
 };
 
 // A column that the projection reads. Its levels here still include the offset.
@@ -98,12 +99,13 @@ struct Tile {
   bool narrow;
 };
 
+// The first tiles give the ramps' heights, as bytes. The last ones weigh those, and have no fields.
 struct ProjectionProgram {
   const Quad* quads;
   const Tile* tiles;
   const Stretch* stretches;
   const Term* terms;
-  uint32_t n_quads, n_tiles;
+  uint32_t n_quads, n_tiles, n_ramp_tiles, n_outputs, ramp_scale;
 };
 
 inline constexpr uint32_t kWindow = kWidest / 4;
@@ -136,7 +138,7 @@ struct Block {
   const char *upcoming, *upcoming_end;  // rows to fetch into the cache meanwhile
   uint8_t* masks;
   uint8_t* indices;
-  uint8_t* levels;     // [n_quads, 4, kWidest]
+  uint8_t* levels;     // [n_quads or n_ramp_tiles, 4, kWidest]
   uint8_t* planes;     // [n_planes, kBlockRows]
   uint32_t* verdicts;  // [kBlockRows, n_verdicts]
   int32_t* scores;     // [n_outputs, kBlockRows]

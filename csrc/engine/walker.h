@@ -22,7 +22,10 @@ class Walker {
   // About how many cycles a row takes.
   double cycles() const { return cycles_; }
 
-  // Returns [count, trees], within the scratch: the leaves reached, counted over all trees.
+  size_t width() const { return first_leaves_.size() + n_ramps_; }
+
+  // Returns [count, width()], within the scratch: the leaves reached, counted over all trees, and
+  // then the ramps' heights.
   const uint32_t* reach(const float* const* rows, size_t count, uint32_t* scratch) const;
 
   // These two take one row of that result. `leaves` counts each within its tree.
@@ -35,10 +38,11 @@ class Walker {
     uint32_t key, low, span;
   };
 
-  // Goes right where its slots, read as a number, are at least the boundary.
+  // Part of a chain. Its slots, read as a number, are below the boundary, at it or above it, and
+  // it goes left, on along the chain, or right.
   struct Node {
-    uint64_t boundary;
-    int32_t children[2];
+    uint32_t boundary;
+    int32_t children[3];
   };
 
   // One row on its way through one tree.
@@ -47,6 +51,7 @@ class Walker {
   };
 
   std::vector<Range> ranges(const Forest& forest);
+  void choose_slots(const Forest& forest);
   void add_tree(const Forest::Tree& tree, const std::vector<Range>& conditions);
   void write_keys(const float* row, uint32_t* keys, uint32_t* scratch) const;
   size_t n_keys() const { return projection_.bias.size() + columns_.size(); }
@@ -56,7 +61,9 @@ class Walker {
                uint32_t* reached) const;
 
   Linear projection_;
-  std::vector<int16_t> weights_;
+  std::vector<int16_t> weights_, ramp_weights_;  // [outputs, inputs or ramps]
+  size_t n_ramps_;
+  int32_t ramp_scale_;
   std::vector<uint32_t> columns_;  // whose keys follow those of the projections
   std::vector<Node> nodes_;
   std::vector<Range> slots_;  // [nodes, n_slots_]

@@ -27,7 +27,7 @@ inline void check_tree(const Forest::Tree& tree, const Forest& forest) {
       require(!taken[n + 1 + child], "a node or leaf has two parents");
       taken[n + 1 + child] = true;
     }
-    require(tree.nodes[node].chain.size() <= kMaxChain, "a node has more than 64 slots");
+    require(tree.nodes[node].chain.size() <= kMaxChain, "a node has more than 1,024 slots");
     for (const Slot& slot : tree.nodes[node].chain) {
       require(slot.condition < forest.conditions.size(), "a slot's condition does not exist");
     }
@@ -59,6 +59,11 @@ inline void check(const Forest& forest) {
   require(p.activation == Activation::none &&
               std::count(p.gain.begin(), p.gain.end(), kFullGain) == ptrdiff_t(p.gain.size()),
           "a forest's projection has neither gains nor an activation");
+  require(forest.n_ramps() <= p.bias.size() &&
+              forest.n_ramps() * forest.bias.size() == forest.ramp_weights.size(),
+          "each ramp needs a projection, and a weight for each output");
+  require(forest.ramp_scale >= 1 && forest.ramp_scale <= 255,
+          "the ramps' scale must be from 1 to 255");
   for (const Forest::Tree& tree : forest.trees) check_tree(tree, forest);
 }
 
@@ -70,6 +75,8 @@ inline void check(const Network& network) {
   require(outputs >= 1 && outputs <= kMaxWidth, "it must have from 1 to 65,536 outputs");
   require(!network.stages.empty() && network.stages.size() <= kMaxStages,
           "it must have from 1 to 256 stages");
+  require(!network.votes || (network.task == Task::classes && outputs > 1),
+          "votes need a score for each class");
   require(network.origin.size() == outputs, "unit and origin must have the same length");
   for (size_t v = 0; v < outputs; ++v) {
     require(

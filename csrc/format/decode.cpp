@@ -79,8 +79,9 @@ Forest::Tree decode_tree(const uint8_t* data, const PackedForest& packed, uint32
       queue.insert(queue.end(), {packed.n_trees + 2 * node, packed.n_trees + 2 * node + 1});
     } else {
       tree.leaves.resize(tree.leaves.size() + packed.n_outputs);
-      packed.leaves.add_row(data, place - node, packed.n_outputs, 1,
-                            &tree.leaves[tree.leaves.size() - packed.n_outputs]);
+      packed.leaves.add_row(
+          data, place - node, packed.leaf_width(), 1,
+          &tree.leaves[n_leaves * packed.n_outputs + packed.first_output(data, root)]);
       ++n_leaves;
     }
   }
@@ -95,6 +96,8 @@ Forest decode_forest(const uint8_t* data, const PackedForest& packed) {
   forest.unit.assign(packed.n_outputs, 1);
   forest.origin.assign(packed.n_outputs, 0);
   forest.projection = decode_linear(data, packed.projection);
+  forest.ramp_weights = unpack(data, packed.ramps.weights, packed.ramps.count * packed.n_outputs);
+  if (packed.ramps.count) forest.ramp_scale = static_cast<int32_t>(packed.ramps.scale);
   const std::vector<uint32_t> used = conditions_in_use(data, packed);
   for (const uint32_t index : used) {
     const Condition c = packed.condition(data, index);
@@ -110,7 +113,7 @@ Forest decode_forest(const uint8_t* data, const PackedForest& packed) {
 }  // namespace
 
 Network decode(const Model& model) {
-  Network network{model.task, model.input, {}, {}, {}};
+  Network network{model.task, model.input, {}, {}, {}, model.votes};
   for (uint32_t v = 0; v < model.n_outputs; ++v) {
     network.unit.push_back(model.unit_of(v));
     network.origin.push_back(model.origin_of(v));

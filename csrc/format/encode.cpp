@@ -64,8 +64,10 @@ std::vector<Forest::Test> keep_used_conditions(const Forest& forest, Levels& lev
 }
 
 // Likewise for the projections and their inputs.
-Linear keep_used_projections(const Linear& all, std::vector<Forest::Test>& conditions) {
-  std::vector<uint32_t> used;
+Linear keep_used_projections(const Forest& forest, std::vector<Forest::Test>& conditions) {
+  const Linear& all = forest.projection;
+  std::vector<uint32_t> used(forest.n_ramps());
+  std::iota(used.begin(), used.end(), 0);
   for (const Forest::Test& test : conditions) {
     if (test.kind == kProjected) used.push_back(test.feature);
   }
@@ -94,6 +96,19 @@ Linear keep_used_projections(const Linear& all, std::vector<Forest::Test>& condi
     for (const size_t i : inputs) kept.weights.push_back(all.weights[p * all.columns.size() + i]);
   }
   return kept;
+}
+
+// If each tree adds to one of several outputs, returns those, and gives each leaf that one value.
+std::vector<int32_t> keep_lone_outputs(const Forest& forest, Levels& levels) {
+  const size_t width = forest.bias.size();
+  if (width == 1 || forest.trees.size() < width || levels.leaves.size() > kMaxLoneValues) return {};
+  std::vector<int32_t> outputs, values(levels.leaves.size() / width);
+  for (const Forest::Tree& tree : forest.trees) {
+    if (outputs.emplace_back(tree.lone_output()) < 0) return {};
+  }
+  for (size_t at = 0; at < levels.leaves.size(); ++at) values[at / width] += levels.leaves[at];
+  levels.leaves = std::move(values);
+  return outputs;
 }
 
 // The first slots of all chains, then the second slots, and so on.
@@ -207,13 +222,15 @@ bool write_forest(const Forest& forest, const Network* alone, uint32_t tap_step,
   check(forest);
   Levels levels = in_level_order(forest);
   std::vector<Forest::Test> conditions = keep_used_conditions(forest, levels);
-  const Linear projection = keep_used_projections(forest.projection, conditions);
+  const Linear projection = keep_used_projections(forest, conditions);
   uint64_t n_slots = 0;
   for (const std::vector<Slot>& chain : levels.chains) n_slots += chain.size();
   const std::optional<Tables> tables =
       tap_step ? arrange_by_tap(conditions, n_slots, tap_step) : arrange(conditions, n_slots);
   if (!tables) return false;
   const SlotPlan slots = cheapest_slots(levels, *tables);
+  const std::vector<int32_t> outputs =
+      alone ? keep_lone_outputs(forest, levels) : std::vector<int32_t>();
   std::vector<int32_t> scales;
   for (const Forest::Tree& tree : forest.trees) scales.push_back(tree.scale);
 
@@ -223,13 +240,17 @@ bool write_forest(const Forest& forest, const Network* alone, uint32_t tap_step,
   out.number(projection.bias.size());
   out.number(projection.columns.size());
   out.array(forest.bias);
-  if (alone) write_units(*alone, out);
+  if (alone) write_units(*alone, out), out.bits(!outputs.empty(), 1);
   out.array(scales);
+  out.array(outputs);
   write_linear(projection, 1, out);
   for (const TablePlan& table : tables->plans) table.write(out);
   out.links(levels.inner);
   slots.write(out);
   out.dense_array(levels.leaves);
+  require(alone || !forest.n_ramps(), "only a model that is one forest has ramps");
+  if (alone) out.number(forest.n_ramps());
+  if (forest.n_ramps()) out.number(forest.ramp_scale - 1), out.dense_array(forest.ramp_weights);
   return true;
 }
 
@@ -303,7 +324,7 @@ std::vector<uint8_t> encode(const Network& network) {
   require(network.stages.back().adds, "the last stage must add to the scores");
   BitWriter out;
   out.bits(kMagic | kVersion << 24, 32);
-  out.number(static_cast<uint32_t>(network.task));
+  out.number(network.votes ? kVotes : static_cast<uint32_t>(network.task));
   out.number(network.input.size());
   out.number(network.unit.size());
   out.number(network.is_one_forest() ? 0 : network.stages.size());

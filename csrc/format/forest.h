@@ -39,6 +39,18 @@ struct Forest {
     std::vector<Node> nodes;
     std::vector<int32_t> leaves;  // [nodes + 1, outputs]
     int32_t scale;
+
+    // The one output that it adds to, or -1 if there are several.
+    int32_t lone_output() const {
+      const size_t outputs = leaves.size() / (nodes.size() + 1);
+      int32_t found = -1;
+      for (size_t at = 0; at < leaves.size(); ++at) {
+        const auto output = static_cast<int32_t>(at % outputs);
+        if (leaves[at] != 0 && found >= 0 && found != output) return -1;
+        if (leaves[at] != 0) found = output;
+      }
+      return found < 0 ? 0 : found;
+    }
   };
 
   Task task;
@@ -49,6 +61,10 @@ struct Forest {
   std::vector<float> unit;
   std::vector<double> origin;
   Linear projection;
+  std::vector<int32_t> ramp_weights;  // [ramps, outputs]
+  int32_t ramp_scale = 1;
+
+  size_t n_ramps() const { return ramp_weights.empty() ? 0 : ramp_weights.size() / bias.size(); }
 };
 
 struct Stage {
@@ -67,6 +83,7 @@ struct Network {
   std::vector<Stage> stages;
   std::vector<float> unit;
   std::vector<double> origin;
+  bool votes = false;
 
   bool is_one_forest() const {
     return stages.size() == 1 && stages[0].operation == Operation::trees && input.places() == 1 &&

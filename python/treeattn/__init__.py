@@ -29,6 +29,7 @@ _HOMES = {
     "fit": "treeattn.train.fit",
     "harden": "treeattn.hardening.network",
     "harden_network": "treeattn.hardening.modules",
+    "convert": "treeattn.conversion.convert",
     "Model": "treeattn.model",
     "get_include": "treeattn.model",
     "fit_function": "treeattn.boolean.fit",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from treeattn import reference as reference
     from treeattn.boolean.fit import fit_function as fit_function
     from treeattn.codes import Codes as Codes
+    from treeattn.conversion.convert import convert as convert
     from treeattn.hardening.modules import harden_network as harden_network
     from treeattn.hardening.network import harden as harden
     from treeattn.io.function_files import read_function as read_function

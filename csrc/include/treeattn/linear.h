@@ -11,7 +11,8 @@ namespace treeattn {
 inline constexpr uint32_t kMaxCount = 1 << 28;  // of trees, slots, conditions or leaf values
 inline constexpr uint32_t kMaxColumns = 1 << 20;
 inline constexpr uint32_t kMaxWidth = 1 << 16;  // of outputs, projections or projected columns
-inline constexpr uint32_t kMaxChain = 64;
+inline constexpr uint32_t kMaxChain = 1024;
+inline constexpr int32_t kRampTop = 127;
 inline constexpr int32_t kMaxMantissa = 1 << 24;  // a float32 holds whole numbers up to here
 inline constexpr int32_t kFullGain = 256;
 

@@ -42,11 +42,13 @@ constexpr const char* describe(Status status) {
 }
 
 enum class Task : uint32_t { classes, bits, values };
+inline constexpr uint32_t kVotes = 3;  // is stored in place of the task
 
 struct Model {
   const uint8_t* data = nullptr;
   uint32_t nbytes = 0;  // of the model, which may be shorter than its buffer
   Task task = Task::classes;
+  bool votes = false;  // whether the classes' values are their probabilities, and not logits
   uint32_t n_columns = 0, n_outputs = 0, n_stages = 0;
   uint32_t n_scratch = 0;      // the 32-bit words that `score` needs
   uint32_t n_projections = 0;  // the same: for one forest, that is its projections
@@ -145,12 +147,14 @@ struct Model {
     if (size < 8) return Status::truncated;
     BitReader in(bytes, size);
     data = bytes;
-    task = static_cast<Task>(in.number(2));
+    const uint32_t kind = in.number(bytes[3] == 1 ? 2 : kVotes);
+    votes = kind == kVotes, task = static_cast<Task>(kind % kVotes);
     n_columns = input.channels = in.number(kMaxColumns);
     n_outputs = in.number(kMaxWidth);
-    // Version 1 lacks this one field, and is always one forest.
+    // Version 1 lacks this field, `lone` and the ramps, and is always one forest.
     n_stages = bytes[3] == 1 ? 0 : in.number(kMaxStages);
     kMaxStages == 0 || n_stages == 0 ? parse_forest(in) : parse_stages(in);
+    in.malformed |= votes && n_outputs < 2;
     n_projections = n_scratch;
     nbytes = (in.position + 7) / 8 + 4;
     return in.truncated ? Status::truncated : in.malformed ? Status::malformed : Status::ok;
@@ -167,8 +171,10 @@ struct Model {
     only.forest.n_columns = n_columns, only.forest.n_outputs = n_outputs;
     only.forest.parse_counts(in);
     parse_units(in);
+    only.forest.lone = data[3] > 1 && in.bits(1);
     only.forest.parse_arrays(in);
     n_scratch = only.forest.projection.n_outputs;
+    if (data[3] > 1) only.forest.ramps.parse(in, n_scratch, n_outputs);
   }
 
   constexpr void parse_stages(BitReader& in) {

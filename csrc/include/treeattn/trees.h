@@ -6,6 +6,8 @@
 
 namespace treeattn {
 
+inline constexpr uint32_t kMaxLoneValues = 1 << 24;  // that such leaves stand for
+
 // What a condition asks: column > value, column == value, column is NaN, projection > value.
 enum Kind : uint32_t { kAbove, kEquals, kMissing, kProjected, kKinds };
 
@@ -58,15 +60,38 @@ TREEATTN_PORTABLE constexpr bool compares(Kind kind, int32_t value, uint32_t man
   return kind == kEquals ? value == bound : kind != kMissing && value > bound;
 }
 
+TREEATTN_PORTABLE constexpr int32_t ramp_height(int32_t projection) {
+  return projection < 0 ? 0 : projection > kRampTop ? kRampTop : projection;
+}
+
+// The heights of a forest's first `count` projections, each times `scale` and a row of weights.
+struct PackedRamps {
+  uint32_t count = 0, scale = 0;
+  Packed weights;
+
+  constexpr void parse(BitReader& in, uint32_t n_projections, uint32_t n_outputs) {
+    if ((count = in.number(n_projections)) == 0) return;
+    scale = 1 + in.number(254);
+    weights = in.dense_array(in.product(count, n_outputs, kMaxCount));
+  }
+
+  // No score gains more in size.
+  uint64_t bound(const uint8_t* data, uint32_t n_outputs) const {
+    return uint64_t{weights.largest_size(data, count * n_outputs)} * count * kRampTop * scale;
+  }
+};
+
 struct PackedForest {
   uint32_t n_columns = 0, n_outputs = 0, n_trees = 0, n_nodes = 0, n_slots = 0;
   uint32_t tap_step = 0;  // if all taps of a window share the tables, the columns of one tap
-  Packed bias, scale;
+  bool lone = false;      // whether each tree adds to just one `output`
+  Packed bias, scale, output;
   PackedLinear projection;
   ConditionTable tables[kKinds];
   Links inner;    // over the nodes and leaves of all trees, level by level
   Links chained;  // over the first slots of all nodes, then the second slots, and so on
   Packed slots, leaves;
+  PackedRamps ramps;
 
   // `n_columns` and `n_outputs` come first, from the caller. Its own fields may follow the bias.
   constexpr void parse_counts(BitReader& in) {
@@ -80,12 +105,21 @@ struct PackedForest {
 
   constexpr void parse_arrays(BitReader& in) {
     scale = in.array(n_trees);
+    if (lone) output = in.array(n_trees);
     projection.parse(in);
     for (ConditionTable& table : tables) table.parse(in);
     inner.parse(in, n_trees + 2 * n_nodes, n_nodes);
     chained.parse(in, n_slots, n_slots - n_nodes);
     slots = in.dense_array(n_slots);
-    leaves = in.dense_array(in.product(n_trees + n_nodes, n_outputs, kMaxCount));
+    // A small file must not stand for a large matrix of zeros.
+    in.product(n_trees + n_nodes, n_outputs, lone ? kMaxLoneValues : kMaxCount);
+    leaves = in.dense_array(in.malformed ? 0 : (n_trees + n_nodes) * leaf_width());
+  }
+
+  TREEATTN_PORTABLE constexpr uint32_t leaf_width() const { return lone ? 1 : n_outputs; }
+
+  TREEATTN_PORTABLE constexpr uint32_t first_output(const uint8_t* data, uint32_t tree) const {
+    return lone ? output.at(data, tree) : 0;
   }
 
   // Writes the row's n_outputs scores, using `projected` for its projections.
@@ -94,6 +128,10 @@ struct PackedForest {
                                int32_t* projected) const {
     projection.apply(data, [&](uint32_t) { return row; }, projected);
     for (uint32_t v = 0; v < n_outputs; ++v) scores[v] = bias.signed_at(data, v);
+    for (uint32_t r = 0; r < ramps.count; ++r) {
+      const int32_t height = ramp_height(projected[r]) * static_cast<int32_t>(ramps.scale);
+      if (height != 0) ramps.weights.add_row(data, r, n_outputs, height, scores);
+    }
     uint32_t truths[kMaxKnown / 32];
     const uint32_t known = decide(data, row, projected, truths);
     const auto holds = [&](uint32_t index) {
@@ -101,7 +139,8 @@ struct PackedForest {
                            : meets(condition(data, index), row, projected);
     };
     for (uint32_t tree = 0; tree < n_trees; ++tree) {
-      leaves.add_row(data, walk(data, tree, holds), n_outputs, scale.signed_at(data, tree), scores);
+      leaves.add_row(data, walk(data, tree, holds), leaf_width(), scale.signed_at(data, tree),
+                     scores + first_output(data, tree));
     }
   }
 
@@ -136,13 +175,15 @@ struct PackedForest {
   bool is_sound(const uint8_t* data) const {
     return inner.is_forest(data, n_trees, 2) && chained.is_forest(data, n_nodes, 1) &&
            chains_are_short(data) && projection.is_sound(data, n_columns) &&
-           conditions_are_sound(data) && scale.within(data, n_trees, 1, 255);
+           conditions_are_sound(data) && scale.within(data, n_trees, 1, 255) &&
+           output.within(data, lone ? n_trees : 0, 0, static_cast<int32_t>(n_outputs) - 1) &&
+           ramps.weights.within(data, ramps.count * n_outputs, -128, 127);
   }
 
   // No score is larger in size.
   uint64_t bound(const uint8_t* data) const {
-    const uint64_t leaf = leaves.largest_size(data, (n_trees + n_nodes) * n_outputs);
-    uint64_t sum = bias.largest_size(data, n_outputs);
+    const uint64_t leaf = leaves.largest_size(data, (n_trees + n_nodes) * leaf_width());
+    uint64_t sum = bias.largest_size(data, n_outputs) + ramps.bound(data, n_outputs);
     for (uint32_t tree = 0; tree < n_trees && sum <= INT32_MAX; ++tree)
       sum += leaf * scale.at(data, tree);
     return sum;

@@ -13,9 +13,10 @@ from treeattn.boolean.bit_trees import CERTAIN
 from treeattn.boolean.context import Context
 from treeattn.boolean.features import Features
 from treeattn.boolean.report import Result, Stage
-from treeattn.hardening.trees import hard_forest, settled, to_numpy
+from treeattn.hardening.trees import hard_forest, to_numpy
 from treeattn.io.function import BooleanFunction
 from treeattn.model import Forest
+from treeattn.model.forest import settled
 from treeattn.nn.thresholds import Thresholds
 from treeattn.nn.tree_attention import TreeAttention
 from treeattn.train.history import History

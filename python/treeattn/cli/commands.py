@@ -231,6 +231,25 @@ def export(model: Path, output: Path, unroll: bool, input: str | None) -> None:
     click.echo(f"wrote {output}" + (f": {loaded.costs()}" if estimated else ""))
 
 
+@treeattn.command(
+    epilog=_examples(
+        "convert lightgbm.txt -o model.tam",
+        "convert xgboost.json -o model.tam --max-bytes 4K --sample train.csv",
+    )
+)
+@click.argument("source", metavar="MODEL_FILE", type=INPUT)
+@click.option("-o", "--output", type=OUTPUT, required=True, help="The model file to write.")
+@click.option("--max-bytes", type=byte_count, metavar="N", help="Rebuild a larger model to fit.")
+@click.option("--sample", type=DATA, help="Rows like the training rows, for --max-bytes.")
+@click.option("--trust", is_flag=True, help="Open a pickle or a joblib file, which runs its code.")
+@reads_tables
+def convert(**options: Any) -> None:
+    """Turns a LightGBM, XGBoost or scikit-learn model into a model file."""
+    from treeattn.cli import converting
+
+    converting.convert(**options)
+
+
 @treeattn.command(epilog=_examples("info"))
 def info() -> None:
     """Prints the version, the instruction set in use and the state of CUDA."""

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from treeattn.hardening.builder import Builder, Weighing
 from treeattn.hardening.linear import Reals
 from treeattn.hardening.sample import check_float32, observe_sample
-from treeattn.hardening.trees import TASKS, certain, hard_forest, rescaled, settled, to_numpy
+from treeattn.hardening.trees import TASKS, certain, hard_forest, rescaled, to_numpy
 from treeattn.hardening.windows import CONVOLUTIONS, POOLS, pooling_of, window_of
 from treeattn.model import Column, Forest, Model, Task
-from treeattn.model.forest import above
+from treeattn.model.forest import above, settled
 from treeattn.model.stages import Network, Shape
 from treeattn.nn.filters import FilterBank
 from treeattn.nn.ranges import Observed, recorded

@@ -75,13 +75,6 @@ def leaf_range(layer: TreeAttention) -> tuple[int, int]:
     return (-255, 0) if layer.leaf_kind == "classes" and layer.out_features > 2 else (-127, 127)
 
 
-def settled(forest: Forest) -> Forest:
-    """As a model stores it: only values have an origin, and other scores a whole bias."""
-    origin = np.where(forest.task == Task.VALUES, forest.origin, 0)  # -0.0 would cost bytes
-    bias = forest.bias + ((forest.origin - origin) / forest.unit).round().astype(np.int32)
-    return replace(forest, bias=bias, origin=origin)
-
-
 def rescaled(forest: Scored, origin: NDArray[np.float64], unit: NDArray[np.float64]) -> Scored:
     """The forest whose values are `origin + unit * v`, where this one gives `v`."""
     step = (unit * forest.unit).astype(np.float32).clip(min=np.finfo(np.float32).tiny)

@@ -2,7 +2,7 @@
 
 from treeattn.model.evaluate import project
 from treeattn.model.files import get_include, open_atomically, write_atomically
-from treeattn.model.forest import Conditions, Forest, Kind, Linear, Task, Tree
+from treeattn.model.forest import Conditions, Forest, Kind, Linear, Ramps, Task, Tree
 from treeattn.model.model import Model, nbytes
 from treeattn.model.rows import to_rows
 from treeattn.model.schema import Schema
@@ -19,6 +19,7 @@ __all__ = [
     "Linear",
     "Model",
     "Network",
+    "Ramps",
     "Schema",
     "Stage",
     "Task",

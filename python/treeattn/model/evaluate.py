@@ -4,7 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model.filters import SAMPLES, Filters
-from treeattn.model.forest import FULL_GAIN, Activation, Conditions, Forest, Kind, Linear
+from treeattn.model.forest import (
+    FULL_GAIN,
+    RAMP_TOP,
+    Activation,
+    Conditions,
+    Forest,
+    Kind,
+    Linear,
+    Task,
+)
 from treeattn.model.stages import Network, Pool, Shape, Stage
 
 Integers = NDArray[np.int64]
@@ -16,6 +25,19 @@ def scores(network: Network, rows: NDArray[np.float32], given: Given = None) -> 
     pairs = zip(network.stages, activations(network, rows, given), strict=True)
     added = [values.transpose(0, 3, 1, 2) for stage, values in pairs if stage.adds]
     return np.sum([values.reshape(len(rows), len(network.unit)) for values in added], 0)
+
+
+def expectations(task: Task, values: np.ndarray) -> np.ndarray:
+    """The probabilities that logits stand for; or else the values themselves."""
+    if task is Task.VALUES:
+        return values
+    if task is Task.BITS:
+        odds = np.exp(-abs(values))
+        return np.where(values > 0, 1, odds) / (1 + odds)
+    if values.shape[1] == 1:
+        return expectations(Task.BITS, np.hstack([-values, values]))
+    odds = np.exp(values - values.max(axis=1, keepdims=True))
+    return odds / odds.sum(axis=1, keepdims=True)
 
 
 def activations(network: Network, rows: NDArray[np.float32], given: Given = None) -> list[Integers]:
@@ -122,7 +144,12 @@ def leaves(forest: Forest, rows: NDArray[np.float32]) -> NDArray[np.int32]:
     return ~reached
 
 
+def heights(forest: Forest, rows: NDArray[np.float32]) -> NDArray[np.int32]:
+    """Of the ramps, [rows, ramps]."""
+    return project(forest.projection, rows)[:, : forest.n_ramps].clip(0, RAMP_TOP)
+
+
 def forest_scores(forest: Forest, rows: NDArray[np.float32]) -> Integers:
     pairs = zip(forest.trees, leaves(forest, rows).T, strict=True)
     added = (tree.scale * tree.leaves[at].astype(np.int64) for tree, at in pairs)
-    return sum(added, np.tile(forest.bias.astype(np.int64), (len(rows), 1)))
+    return sum(added, forest.bias + heights(forest, rows) @ forest.slopes)

@@ -3,13 +3,13 @@
 A row is `n_columns` float32 numbers. A category is its index, and a missing value is NaN.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
-FULL_GAIN = 256
+FULL_GAIN, RAMP_TOP, MAX_CHAIN = 256, 127, 1024
 
 
 class Task(IntEnum):
@@ -94,6 +94,14 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Ramps:
+    """Ramp r adds `scale * weights[r] * clamp(projection r, 0, 127)` to a forest's scores."""
+
+    weights: NDArray[np.int8]  # [R, V]
+    scale: int = 1  # from 1 to 255
+
+
+@dataclass(frozen=True)
 class Forest:
     """Trees whose integer scores add: `scores = bias + sum_t scale_t * leaves_t[leaf reached]`.
 
@@ -108,16 +116,39 @@ class Forest:
     unit: NDArray[np.float32]  # [V], positive; all equal unless the task is VALUES
     origin: NDArray[np.float64]  # [V]; zero unless the task is VALUES
     projection: Linear | None = None
+    ramps: Ramps | None = None  # only in a model that is one forest
+    votes: bool = False  # whether the classes' values are their probabilities, and not logits
+
+    @property
+    def n_ramps(self) -> int:
+        return 0 if self.ramps is None else len(self.ramps.weights)
+
+    @property
+    def slopes(self) -> NDArray[np.int64]:
+        """What each step of each ramp adds to the scores, [R, V]."""
+        if self.ramps is None:
+            return np.zeros((0, len(self.bias)), np.int64)
+        return self.ramps.scale * self.ramps.weights.astype(np.int64)
 
     @property
     def bound(self) -> float:
         """No score is larger in size, as the loader reckons it."""
         leaf = max((float(np.abs(tree.leaves).max()) for tree in self.trees), default=0)
-        return float(np.abs(self.bias).max()) + leaf * sum(tree.scale for tree in self.trees)
+        ramps = float(np.abs(self.slopes).max(initial=0)) * self.n_ramps * RAMP_TOP
+        return (
+            float(np.abs(self.bias).max()) + ramps + leaf * sum(tree.scale for tree in self.trees)
+        )
 
     def stacked(self, field: str) -> np.ndarray:
         """A field of all trees, which must have one shape."""
         return np.stack([getattr(tree, field) for tree in self.trees])
+
+
+def settled(forest: Forest) -> Forest:
+    """As a model stores it: only values have an origin, and other scores a whole bias."""
+    origin = np.where(forest.task == Task.VALUES, forest.origin, 0)  # -0.0 would cost bytes
+    bias = forest.bias + ((forest.origin - origin) / forest.unit).round().astype(np.int32)
+    return replace(forest, bias=bias, origin=origin)
 
 
 def above(features: NDArray[np.integer], values: NDArray[np.floating]) -> Conditions:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from treeattn import _engine
 from treeattn.model import files
+from treeattn.model.evaluate import expectations
 from treeattn.model.explain import stages
 from treeattn.model.explain.evidence import evidence
 from treeattn.model.explain.explanation import Explanation, explain, one_row
@@ -68,7 +69,9 @@ class Model:
         return (
             f"<Model of {self.task.name.lower()}: {len(self.schema.columns)} columns, "
             + f"{self._engine.n_stages} stages, " * (self.network.forest is None)
-            + f"{len(self.network.trees)} trees, {self.n_nodes} nodes, {self.nbytes} bytes>"
+            + f"{len(self.network.trees)} trees, {self.n_nodes} nodes, "
+            + f"{self.n_ramps} ramps, " * bool(self.n_ramps)
+            + f"{self.nbytes} bytes>"
         )
 
     @classmethod
@@ -137,6 +140,10 @@ class Model:
         """The number of inner nodes."""
         return sum(len(tree.children) for tree in self.network.trees)
 
+    @property
+    def n_ramps(self) -> int:
+        return 0 if self.network.forest is None else self.forest.n_ramps
+
     @cached_property
     def network(self) -> Network:
         """The stages as stored: nodes and leaves in level order, and nothing that is unused."""
@@ -169,20 +176,17 @@ class Model:
         """The probability of each class, in the order of `schema.labels`, or of each bit."""
         if self.task is Task.VALUES:
             raise ValueError("a regression model has no probabilities; use predict")
-        logits = self.values(X, threads=threads)
-        if self.task is Task.BITS:
-            return np.exp(-np.logaddexp(0, -logits))
-        if logits.shape[1] == 1:
-            logits = np.hstack([np.zeros_like(logits), logits])
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return odds / odds.sum(axis=1, keepdims=True)
+        values = self.values(X, threads=threads)
+        if self._engine.votes:
+            return values / values.sum(1, keepdims=True)  # the unit is rounded
+        return expectations(self.task, values)
 
     def scores(self, X: Any, *, threads: int = 0) -> NDArray[np.int32]:
         """The integer scores [B, V], which are the same in every engine."""
         return self._engine.scores(self._rows(X), threads)
 
     def values(self, X: Any, *, threads: int = 0) -> NDArray[np.float64]:
-        """The scores as real numbers [B, V]: a regression's values, or else logits."""
+        """The scores as real numbers [B, V]: a regression's values, logits, or shares of votes."""
         return self._engine.values(self._rows(X), threads)
 
     def leaves(self, X: Any, *, threads: int = 0) -> NDArray[np.int32]:

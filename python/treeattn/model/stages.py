@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model.filters import Filter, Filters
-from treeattn.model.forest import Conditions, Forest, Linear, Task, Tree
+from treeattn.model.forest import Conditions, Forest, Linear, Ramps, Task, Tree
 
 
 class Shape(NamedTuple):
@@ -92,20 +92,22 @@ class Network:
     unit: NDArray[np.float32]
     origin: NDArray[np.float64]
     planar: bool = False
+    votes: bool = False
 
     @classmethod
     def of(cls, parts: "Network | Forest") -> "Network":
         if isinstance(parts, Network):
             return parts
         stage = Stage(parts, reads_input=True, adds=True)
-        return cls(parts.task, Shape(1, 1, parts.n_columns), (stage,), parts.unit, parts.origin)
+        shape = Shape(1, 1, parts.n_columns)
+        return cls(parts.task, shape, (stage,), parts.unit, parts.origin, votes=parts.votes)
 
     @classmethod
     def from_fields(cls, fields: dict) -> "Network":
         """From what the native decoder gives."""
         task, shape, stages = Task(fields["task"]), Shape(*fields["shape"]), fields["stages"]
         unit, origin, planar = fields["unit"], fields["origin"], fields["planar"]
-        return cls(task, shape, tuple(map(_stage, stages)), unit, origin, planar)
+        return cls(task, shape, tuple(map(_stage, stages)), unit, origin, planar, fields["votes"])
 
     @property
     def forest(self) -> Forest | None:
@@ -113,7 +115,7 @@ class Network:
         [stage, *others], forest = self.stages, self.stages[0].operation
         if others or stage.window or self.shape[:2] != (1, 1) or not isinstance(forest, Forest):
             return None
-        return replace(forest, task=self.task, unit=self.unit, origin=self.origin)
+        return replace(forest, task=self.task, unit=self.unit, origin=self.origin, votes=self.votes)
 
     @property
     def trees(self) -> list[Tree]:
@@ -150,6 +152,7 @@ def _stage(fields: dict) -> Stage:
             np.ones(outputs, np.float32),
             np.zeros(outputs),
             projection and Linear(**projection),
+            operation["ramps"] and Ramps(**operation["ramps"]),
         )
     else:
         operation = Linear(**operation)

@@ -16,7 +16,7 @@ from treeattn.sensing.learner import BATCH, Learner, Plan
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset, Evaluation, evaluate
 from treeattn.tabular.holdout import Holdout
-from treeattn.tabular.search import Settings
+from treeattn.tabular.trials import Settings
 from treeattn.train.history import History
 from treeattn.train.seeds import derive, private_random_state
 from treeattn.train.trainer import progress_bar

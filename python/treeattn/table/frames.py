@@ -89,11 +89,11 @@ def column_names(keys: list[Any]) -> list[str] | None:
 
 
 def find_columns(given: Sequence[str], wanted: Sequence[str], owner: str) -> list[int]:
-    """The places of names. Spaces around them and letter case matter only to tell two apart."""
+    """The places of names. Letter case, spaces and underscores matter only to tell two apart."""
     if list(given) == list(wanted) and len(set(given)) == len(given):
         return list(range(len(given)))
     found: dict[str, list[int]] = {}
-    for form in (str, clean, lambda name: clean(name).casefold()):
+    for form in (str, clean, lambda name: clean(name).casefold().replace("_", " ")):
         if absent := [name for name in wanted if not found.get(name)]:
             places: dict[str, list[int]] = {}
             for at in sorted(set(range(len(given))).difference(*found.values())):

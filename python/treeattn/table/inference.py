@@ -89,10 +89,10 @@ def _number_column(table: Table, cells: Cells, name: str) -> Column:
     except CellError as error:
         fix = f"pass --categorical {name!r}" if table.locate else "use astype('category')"
         raise ValueError(f"{error}; if it holds categories, {fix}") from None
-    return Column(name, None, reader.unit or "", _offset(numbers, name), None, reader.date_order)
+    return Column(name, None, reader.unit or "", offset_for(numbers, name), None, reader.date_order)
 
 
-def _offset(numbers: np.ndarray, name: str) -> float:
+def offset_for(numbers: np.ndarray, name: str) -> float:
     """A round number near the values, where float32 would merge them but not what is left."""
     if numbers.dtype.itemsize < 4 or numbers.dtype == np.float32:
         return 0

@@ -23,7 +23,7 @@ from treeattn.tabular import targets
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset, Indices
 from treeattn.tabular.holdout import Holdout, hold_out
-from treeattn.tabular.search import Settings
+from treeattn.tabular.trials import Settings
 from treeattn.text import listing
 from treeattn.train.history import History
 from treeattn.train.trainer import plain_modes

@@ -1,7 +1,7 @@
 """The ceilings on a model's bytes and instructions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treeattn.model import Model, Schema, nbytes
@@ -15,6 +15,10 @@ class Budget:
     restore: Callable[[Any], Any]  # to the user's units, in which it is stored
     schema: Schema | None = None  # if that says what type the rows are
 
+    @property
+    def is_open(self) -> bool:
+        return self.max_bytes is None and self.max_instructions is None
+
     def size(self, parts: Parts) -> int:
         return nbytes(self.restore(parts))
 
@@ -26,6 +30,10 @@ class Budget:
         ceilings = ((self.max_bytes, self.size), (self.max_instructions, self.instructions))
         shares = (cost(parts) / max(most, 1) - 1 for most, cost in ceilings if most is not None)
         return max(shares, default=0)
+
+    def scaled(self, share: float) -> "Budget":
+        size, time = (n and int(share * n) for n in (self.max_bytes, self.max_instructions))
+        return replace(self, max_bytes=size, max_instructions=time)
 
     def check(self, smallest: Parts, subject: str = "this table") -> None:
         for name, cost in (("bytes", self.size), ("instructions", self.instructions)):

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeattn.hardening.trees import settled
 from treeattn.model import Forest, Model, nbytes
-from treeattn.model.forest import complete_trees
+from treeattn.model.forest import complete_trees, settled
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.plan import TrainingPlan
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.hardening.trees import settled
 from treeattn.metrics import Metrics
 from treeattn.model import Forest, Model, Task
-from treeattn.model.forest import above
+from treeattn.model.forest import above, settled
 from treeattn.model.stages import Parts
+from treeattn.refine.scored import ScoredRows
 
 Indices = NDArray[np.intp]
 
@@ -24,7 +24,7 @@ class Dataset:
     outputs: int  # scores; two classes have one
     categorical: NDArray[np.bool_]  # [columns]
     all_rows: NDArray[np.float32]
-    all_targets: np.ndarray  # class indices [rows], or bits or standardised values [rows, outputs]
+    all_targets: np.ndarray  # classes [rows], or probabilities or standard values [rows, outputs]
     all_weights: NDArray[np.float32]  # positive, with a mean of about 1
     indices: Indices  # in random order
 
@@ -61,13 +61,34 @@ class Dataset:
 
     def prior(self) -> NDArray[np.float64]:
         """The scores of the best model that reads no column."""
-        if self.task == Task.CLASSES:
-            logs = np.log(np.bincount(self.target, self.weight, max(self.outputs, 2)) + 0.5)
-            return logs[1:] - logs[0] if self.outputs == 1 else logs - logs.mean()
-        total, count = self.weight @ self.target.astype(np.float64), self.weight.sum()
-        if self.task == Task.BITS:
+        target, count = self.target, self.weight.sum(dtype=np.float64)
+        if target.ndim == 1:
+            total: np.ndarray = np.bincount(target, self.weight, max(self.outputs, 2))[
+                -self.outputs :
+            ]
+        else:
+            total = self.weight @ target.astype(np.float64)
+        if self.task == Task.CLASSES and self.outputs > 1:
+            return np.log(total + 0.5) - np.log(total + 0.5).mean()
+        if self.task != Task.VALUES:
             return np.log((total + 0.5) / (count - total + 0.5).clip(min=0.5))
         return total / count
+
+    def expected(self) -> NDArray[np.float32]:
+        """The target as `[rows, outputs]`, in which a class is a 1."""
+        if (target := self.target).ndim == 2:
+            return target.astype(np.float32, copy=False)
+        return (target[:, None] == np.arange(self.outputs) + (self.outputs == 1)).astype(np.float32)
+
+    def values(self, parts: Parts) -> NDArray[np.float32]:
+        model = Model(parts)
+        return np.concatenate([model.values(b.rows) for b in self.blocks()], dtype=np.float32)
+
+    def scored(self, base: Parts | None) -> ScoredRows:
+        """With the scores of a model, or else the prior."""
+        prior = np.broadcast_to(self.prior(), (len(self), self.outputs))
+        scores = prior.astype(np.float32, "C") if base is None else self.values(base)
+        return ScoredRows(self.task, self.expected(), self.weight, scores)
 
     def copies(self) -> NDArray[np.intp]:
         """How often to take each row, so that a batch has some of each class or label."""
@@ -83,6 +104,10 @@ class Dataset:
             _RARE_SHARE, 0.25 / self.outputs
         )  # so all copies add at most a quarter of the rows
         return np.maximum(share * len(self) // alike, 1).astype(np.intp)
+
+    def rare(self) -> NDArray[np.bool_]:
+        """The rows of classes or labels of which a batch has less than one."""
+        return self.copies() >= 4
 
     def constant_forest(self) -> Forest:
         """The smallest model of all, which gives the prior."""

@@ -1,6 +1,7 @@
 """The column encoder: the conditions that slots may read, and the one-byte codes behind them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from treeattn.model import Conditions, Kind
 from treeattn.tabular.cuts import splits, thresholds, with_quantiles
 
 _MAX_CUTS = 127  # for one column
+_MAX_CODE = 255
 _MAX_EQUALS = 48  # categories of one column that can be asked for one by one
 _FEW_CATEGORIES = 4  # more than this, and ranges of them can be asked for too
 
@@ -56,6 +58,7 @@ class Encoder:
         ]
         return np.array(ranges, np.int32).reshape(-1, 3)
 
+    @cached_property
     def conditions(self) -> Conditions:
         pairs = [(group, value) for group in self.groups for value in group.values]
         return Conditions(
@@ -98,6 +101,18 @@ class BinMapper:
             self._encoders[size] = self._encoder(size)
         return self._encoders[size]
 
+    def fine(self, cuts: int, most: int) -> Encoder:
+        """For greedy trees: so many thresholds on each of `most` columns, and every category."""
+        groups = []
+        for column in (self.columns[index] for index in sorted(self.ranking()[:most])):
+            own = column.groups(cuts // 2, cuts)
+            groups += [group for group in own if group.kind != Kind.EQUALS]
+            if len(column.equals):
+                listed = column.distinct if len(column.equals) > 1 else column.equals
+                parts = np.array_split(listed, -(-len(listed) // _MAX_CODE))
+                groups += [Group(column.index, Kind.EQUALS, part) for part in parts]
+        return Encoder(tuple(groups)) if groups else self.encoder(1)
+
     def _encoder(self, size: int) -> Encoder:
         kept = [self.columns[index] for index in sorted(self.ranking()[:size])]
         if not kept:  # a slot must read something, even where every column is constant
@@ -111,7 +126,11 @@ class BinMapper:
 
         spread = max((n for n in range(_MAX_CUTS) if groups_size(n) <= size), default=0)
         pairs = zip(kept, aimed, strict=True)
-        return Encoder(tuple(g for c, n in pairs for g in c.groups(max(n, 1), max(n + spread, 1))))
+        return Encoder(
+            tuple(
+                g for c, n in pairs for g in c.groups(max(n, 1), min(max(n + spread, 1), _MAX_CUTS))
+            )
+        )
 
 
 class _Column:
@@ -140,11 +159,13 @@ class _Column:
         asked = len(frequent) if len(frequent) > 2 or self.gaps else len(frequent) - 1
         self.equals = self.distinct[frequent[: min(asked, _MAX_EQUALS) * categorical]]
         ordered = not categorical or len(self.distinct) > _FEW_CATEGORIES
-        self.most_cuts = min(len(self.distinct) - 1, _MAX_CUTS) * ordered
+        self.most_cuts = min(len(self.distinct) - 1, _MAX_CODE) * ordered
 
     def size(self, wanted: int) -> int:
         wanted = max(wanted, 1)
-        return min(wanted, self.most_cuts) + min(wanted + 2, len(self.equals)) + self.gaps
+        return (
+            min(wanted, self.most_cuts, _MAX_CUTS) + min(wanted + 2, len(self.equals)) + self.gaps
+        )
 
     def groups(self, aimed: int, wanted: int) -> list[Group]:
         groups = []

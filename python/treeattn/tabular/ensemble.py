@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from treeattn.hardening.trees import hard_forest, leaf_range, settled
+from treeattn.hardening.trees import hard_forest, leaf_range
 from treeattn.model import Forest, Linear, Task, project
+from treeattn.model.forest import settled
 from treeattn.nn.rounding import integer_scales
 from treeattn.refine.polish import PolishRows, polish
+from treeattn.tabular.blend import stacked
 from treeattn.tabular.budget import Budget
 from treeattn.tabular.dataset import Dataset
 from treeattn.tabular.member import Encoded, Member
@@ -94,14 +96,8 @@ def _average(forests: list[Forest], own: int) -> Forest:
         trees=tuple(replace(t, scale=int(scale)) for t, scale in zip(trees, scales, strict=True)),
         unit=np.full_like(first.unit, unit),
         origin=np.mean([forest.origin for forest in forests], 0),
-        projection=_stack(projections) if projections else None,
+        projection=stacked(projections),
     )
-
-
-def _stack(projections: list[Linear]) -> Linear:
-    names = ("weights", "bias", "shift")
-    weights, bias, shift = (np.concatenate([vars(p)[name] for p in projections]) for name in names)
-    return replace(projections[0], weights=weights, bias=bias, shift=shift)
 
 
 def _without_idle_trees(forest: Forest) -> Forest:

@@ -17,6 +17,7 @@ from treeattn.table.inference import infer_columns
 from treeattn.tabular.base import Classifier, Estimator, Regressor
 from treeattn.tabular.importance import importances
 from treeattn.tabular.search import Search
+from treeattn.tabular.trials import Bench
 from treeattn.text import listing
 
 
@@ -35,6 +36,7 @@ class _TableEstimator(Estimator):
 
     Attributes:
         model_: the hardened `treeattn.Model`.
+        design_: in words, the learners that validation chose.
         validation_score_: its accuracy or R2 on the rows that `validation_` names.
         history_: the last run's losses and validation scores.
         feature_importances_: each column's share of the variance of the trees' scores.
@@ -69,15 +71,18 @@ class _TableEstimator(Estimator):
         rows = to_rows(X, schema) if whole else RowReader(schema).read(table)
         data, valid = job.datasets(rows, categorical, partial(to_rows, schema=schema))
         with job.modes():
-            result = Search(data, len(job.split.train), valid, job.budget, settings).result()
+            at_random = groups is None and len(job.split.valid) > 0
+            bench = Bench(data, len(job.split.train), valid, job.budget, settings, at_random)
+            result = Search(bench).result()
         columns = tuple(
             replace(column, median=median) if column.categories is None else column
             for column, median in zip(columns, result.medians, strict=True)
         )
         model = Model(job.coding.restore(result.forest), replace(schema, columns=columns))
         self._end(job, model, data, result.score, result.history)
+        self.design_ = result.design
         if len(job.split.valid):
-            self.validation_ += ", which then joined the last steps of training"
+            self.validation_ += ", which then joined the training"
         if named:
             _name_ignored(columns, rows, result.offered)
         self.feature_importances_ = importances(result.forest, data.blocks()[0][:4096].rows)

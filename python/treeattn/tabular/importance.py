@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeattn.model import Forest, Model
-from treeattn.model.evaluate import levels
+from treeattn.model.evaluate import heights, levels
 
 
 def importances(forest: Forest, rows: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Each column's share of the variance of the trees' scores over `rows`.
+    """Each column's share of the variance of the trees' and the ramps' scores over `rows`.
 
     A node's part of it is shared evenly by its slots, and a projection's by its inputs in
     proportion to their weighted deviations.
@@ -30,6 +30,9 @@ def importances(forest: Forest, rows: NDArray[np.float32]) -> NDArray[np.float64
             read = tree.condition[node][tree.condition[node] >= 0]
             np.add.at(shares, forest.conditions.feature[read], parted / max(len(read), 1))
     shares, mixes = shares[: forest.n_columns], shares[forest.n_columns :]
+    mixes[: forest.n_ramps] += (
+        len(rows) * heights(forest, rows).var(0) * np.square(forest.slopes).sum(1)
+    )
     if projection is not None:
         pull = np.abs(projection.weights * levels(projection, rows).std(0))
         shares[projection.columns] += mixes @ (pull / (pull.sum(1, keepdims=True) + 1e-30))

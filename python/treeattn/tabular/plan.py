@@ -43,5 +43,5 @@ class TrainingPlan:
     def conditions(self, columns: int) -> Conditions:
         features = columns + np.arange(self.projections).repeat(self.cuts)
         cuts = vars(above(features, np.tile(np.arange(self.cuts), self.projections)))
-        own = vars(self.encoder.conditions())
+        own = vars(self.encoder.conditions)
         return Conditions(**{name: np.append(cuts[name], own[name]) for name in own})

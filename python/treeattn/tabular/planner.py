@@ -64,7 +64,8 @@ class Planner:
         self.max_bytes, self.max_instructions = budget.max_bytes, budget.max_instructions
         self.projections, self.effort = projections, effort
         cells = len(data) * data.columns
-        self.work = effort * _WORK * float(np.clip(cells / _LARGE_CELLS, 1, _MAX_SCALING)) ** 0.5
+        self.scaling = float(np.clip(cells / _LARGE_CELLS, 1, _MAX_SCALING)) ** 0.5
+        self.work = effort * _WORK * self.scaling
         self.work *= min(1, len(data) / _SMALL_ROWS)
 
     def choices(self) -> list[bool]:

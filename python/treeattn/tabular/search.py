@@ -1,194 +1,144 @@
-"""Short pilot runs choose what the slots read and how large the forest is; one long run follows."""
+"""Three learners compete on the validation rows, alone and together. The winner learns all rows."""
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
 
 import numpy as np
-import torch
-from tqdm.auto import tqdm
 
-from treeattn.model import Forest, Task
-from treeattn.tabular.budget import Budget
-from treeattn.tabular.dataset import Dataset, evaluate
-from treeattn.tabular.encoder import BinMapper
-from treeattn.tabular.ensemble import Ensemble
-from treeattn.tabular.plan import TrainingPlan
-from treeattn.tabular.planner import Planner
-from treeattn.tabular.projector import projection_inputs
+from treeattn.model import Forest
+from treeattn.tabular.blend import blend
+from treeattn.tabular.dataset import evaluate
+from treeattn.tabular.descent import NAME as DESCENT
+from treeattn.tabular.descent import DescentLearner
+from treeattn.tabular.greedy import GreedyLearner
+from treeattn.tabular.importance import importances
+from treeattn.tabular.ramps import RampLearner
+from treeattn.tabular.trials import ALL_ROWS, Bench, Trial
 from treeattn.train.history import History
-from treeattn.train.seeds import derive
-from treeattn.train.trainer import progress_bar
 
-_PILOT_NODES = 336
-_SOLVED = 1e-3  # a share of the prior's error that leaves nothing to gain
-_NOISES, _FEW_ROWS = (0, 0.08, 0.2), 8000
 _CLEARLY = 1.1  # an error this many times another is clearly worse
-_MIN_COPIES = 4  # a class is rare where a batch has less than one row of it
-_MIN_GAP = 0.05  # as a share of the error; below it, nothing is memorised for noise to prevent
-_GROWTH = ((0.15, math.inf), (0.04, 2), (-0.06, 1), (-math.inf, 1 / 3))  # by a pilot's gain
-_CHECKS = (0.2, 0.4, 0.6, 0.8)  # the progress at which the history gets the hard model's score
-JOIN_AT = 0.7  # the progress at which held-out rows join the training
-
-
-@dataclass(frozen=True)
-class Settings:
-    projections: int | None  # None lets validation decide
-    effort: float
-    seed: int
-    device: torch.device
-    verbose: bool
+# Descent goes on if its pilot's error is within this factor of the best so far: under a budget, and
+# without one, where it can join a blend. A large table's last run is far longer, which raises them.
+_PROMISING = (1.03, 1.25)
+_FINALISTS, _NEAR = 5, 1.15  # that are judged on further folds, and how far behind they may be
+_THRIFT = 0.005  # an error counts times this power of the bytes: ten times as many must gain 1%
+_ROOM = 0.25  # of the budget, which further trees need to be of use
+_SHARES = (2 / 3, 1 / 3)  # of the budget, that ramps take in front of greedy trees
+_MIXES = ((1, 1), (1, 2), (2, 1), (1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2))
 
 
 @dataclass(frozen=True)
 class Result:
     forest: Forest
+    design: str
     score: float
     history: History
     medians: list[float]  # what each column's missing values count as
-    offered: set[int]  # the columns that the slots could read
-
-
-@dataclass(frozen=True)
-class _Trial:
-    plan: TrainingPlan
-    forest: Forest
-    error: float
-    gap: float  # by which the error is lower on the training rows
-    node_bytes: float  # after pruning, for each node of the plan
-
-    @property
-    def outlook(self) -> float:
-        """A longer run of a larger forest suffers more from what it memorises."""
-        return self.error + self.gap / 2
+    offered: set[int]  # the columns that the model could read
 
 
 class Search:
-    """Trains on the first `n_train` rows of `data`, and judges on `valid`.
-
-    The other rows of `data` are `valid`'s. They join the last run after its last validation.
-    """
-
-    def __init__(
-        self, data: Dataset, n_train: int, valid: Dataset, budget: Budget, settings: Settings
-    ) -> None:
-        self.data, self.n_train, self.valid = data, n_train, valid
-        self.budget, self.settings = budget, settings
-        budget.check(smallest := data.constant_forest())
-        self.solved = _SOLVED * max(evaluate(smallest, data).error, 1e-12)
-        sample = data[:n_train][: max(2000, min(3_000_000 // data.columns, 60_000))]
-        rows, target = sample.rows, sample.target
-        if data.task != Task.CLASSES and data.outputs > 8:  # a few random mixes tell enough
-            target = target @ np.random.default_rng(0).normal(size=(data.outputs, 8))
-        bins = BinMapper(rows, data.categorical, target, sample.weight, 512)
-        self.medians, self.varying = [c.stand_in for c in bins.columns], set(bins.ranking())
-        numbers = [column for column in bins.ranking() if not data.categorical[column]]
-        inputs = projection_inputs(rows, numbers if settings.projections != 0 else [])
-        limits = (budget, settings.projections, settings.effort)
-        self.planner = Planner(data, bins, inputs, *limits)
+    def __init__(self, bench: Bench) -> None:
+        self.bench, constant = bench, bench.data.constant_forest()
+        bench.budget.check(constant)
+        history = History(metric=bench.data.metric)
+        self.trials = [bench.trial(("a constant",), constant, history, lambda _: constant)]
 
     def result(self) -> Result:
-        if not np.ptp(self.data.target, 0).any():
-            forest = self.data.constant_forest()
-            score, history = evaluate(forest, self.valid).score, History(metric=self.data.metric)
-            return Result(forest, score, history, self.medians, self.varying)
-        plan, history = self._choose(), History(metric=self.data.metric)
-        ensemble = Ensemble(plan, self.data, derive(self.settings.seed, 1), self.settings.device)
-        end = JOIN_AT if self.n_train < len(self.data) else 1
-        with self._bar(plan.members * plan.steps, "fitting") as bar:
-            for progress in (p for p in _CHECKS if p < end):
-                ensemble.train(self.n_train, progress, bar)
-                score = evaluate(ensemble.forest(self.n_train, sweeps=0), self.valid).score
-                history.validated(round(progress * plan.steps), score)
-            ensemble.train(self.n_train, end, bar)
-            forest = ensemble.forest(self.n_train, plan.sweeps, self.budget)
-            history.validated(round(end * plan.steps), evaluate(forest, self.valid).score)
-            if end < 1:
-                ensemble.train(len(self.data), 1, bar)
-                final = ensemble.forest(len(self.data), plan.sweeps, self.budget)
-                forest = forest if self._clearly_worse(final, forest) else final
-        history.loss = ensemble.losses()
-        offered = {group.column for group in plan.encoder.groups} & self.varying
-        offered |= set(plan.inputs.columns.tolist() if plan.projections else ())
-        return Result(forest, history.valid_scores[-1], history, self.medians, offered)
+        bench, offered = self.bench, set(self.bench.bins.ranking())
+        if np.ptp(bench.data.target, 0).any():
+            self._try_learners()
+        if len(self.trials) > 1:
+            offered &= set().union(*(trial.offered for trial in self.trials))
+        best = self._winner([*self.trials, *self._blends()])
+        forest, score = best.forest, evaluate(best.forest, bench.valid).score
+        best.history.validated(len(best.history.loss), score)
+        if len(bench.train) < len(bench.data):
+            final = best.refit(ALL_ROWS)
+            forest = forest if self._clearly_worse(final, forest) else final
+        medians = [column.stand_in for column in bench.bins.columns]
+        return Result(forest, " and ".join(best.design), score, best.history, medians, offered)
+
+    def _try_learners(self) -> None:
+        """The quick ones go first."""
+        bench, add = self.bench, self._add
+        greedy = GreedyLearner(bench)
+        trees = add(greedy.best()) or self.trials[0]
+        if len(bench.inputs.columns):
+            ramps = RampLearner(bench, importances(trees.forest, bench.sample[:2048].rows))
+            if (smooth := add(ramps.best())) and smooth.error > bench.solved:
+                room = self._room(smooth)
+                for base in (
+                    [smooth] if room >= _ROOM else filter(None, map(ramps.smaller, _SHARES))
+                ):
+                    add(greedy.after(base))
+                if _ROOM <= room < 1 - self._room(trees):  # to blend with
+                    add(greedy.smaller(0.98 * room))
+        descent, least = DescentLearner(bench), min(trial.error for trial in self.trials)
+        promising = _PROMISING[bench.budget.is_open] * descent.planner.scaling
+        if descent.first.error < promising * least + bench.solved:
+            add(deep := descent.best())
+            if deep.error > bench.solved and self._room(deep) >= _ROOM:
+                add(greedy.after(deep))
+
+    def _add(self, trial: Trial | None) -> Trial | None:
+        self.trials += [trial] if trial else []
+        return trial
+
+    def _room(self, trial: Trial) -> float:
+        """The share of the budget that it leaves."""
+        return 1 if self.bench.budget.is_open else -self.bench.budget.excess(trial.forest)
+
+    def _winner(self, trials: list[Trial]) -> Trial:
+        """Descent is too slow for further folds, so those count for it as for the others."""
+        bench = self.bench
+        thrift = [bench.budget.size(trial.forest) ** _THRIFT for trial in trials]
+        ranked = sorted(zip(trials, thrift, strict=True), key=lambda pair: pair[0].error * pair[1])
+        near = [pair for pair in ranked[:_FINALISTS] if pair[0].error <= _NEAR * ranked[0][0].error]
+        quick = [t for t, _ in near if DESCENT not in t.design and len(near) > 1]
+        changes = {id(trial): bench.crossed(trial) / trial.error for trial in quick}
+        usual = float(np.median([*changes.values()] or [1]))
+        return min(
+            near, key=lambda pair: pair[0].error * changes.get(id(pair[0]), usual) * pair[1]
+        )[0]
+
+    def _blends(self) -> Iterator[Trial]:
+        """Means of different learners' scores, whose errors partly cancel."""
+        bench, trials = self.bench, sorted(self.trials[1:], key=lambda t: not t.forest.ramps)
+        least = min(trial.error for trial in self.trials)
+        for members in (*combinations(trials, 2), *combinations(trials, 3)):
+            if len({member.design[0] for member in members}) < len(members):
+                continue
+            values = [member.values for member in members]
+            mixes = [np.array(parts) / sum(parts) for parts in _MIXES if len(parts) == len(members)]
+            errors = [bench.error(np.tensordot(weights, values, 1)) for weights in mixes]
+            weights = mixes[np.argmin(errors)]
+            if least < bench.solved or min(errors) > (_NEAR if bench.folds else 1) * least:
+                continue
+            if self._fits(forest := blend([member.forest for member in members], weights)):
+                design = tuple(dict.fromkeys(name for member in members for name in member.design))
+                history = members[weights.argmax()].history
+                yield bench.trial(design, forest, history, partial(_refitted, members, weights))
+
+    def _fits(self, forest: Forest) -> bool:
+        most, used = self.bench.settings.projections, forest.projection
+        too_many = most is not None and used is not None and len(used.bias) > most
+        return not too_many and forest.bound < 2**31 and self.bench.budget.excess(forest) <= 0
 
     def _clearly_worse(self, final: Forest, validated: Forest) -> bool:
         """The final forest has trained on the validation rows too, so it should do better on them.
 
         A rare class counts for little among all rows, so its own are compared as well.
         """
-        rare = self.data.copies() >= _MIN_COPIES
-        for rows in (self.valid, *([self.data[rare]] if rare.any() else [])):
-            if (
-                evaluate(final, rows).error
-                > _CLEARLY * evaluate(validated, rows).error + self.solved
-            ):
-                return True
-        return False
-
-    def _choose(self) -> TrainingPlan:
-        planner = self.planner
-        # Few rows are likely to want noise, so that is how their projections are judged.
-        first = _NOISES[self.n_train < _FEW_ROWS]
-        plans = (planner.pilot(projected, _PILOT_NODES, first) for projected in planner.choices())
-        # Projections take conditions from the categories, which they cannot read in their place.
-        handicap = 1 + 0.03 * self.data.categorical.mean()
-        trials = map(self._pilot, plans)
-        best = min(trials, key=lambda t: t.error * (handicap if t.plan.projections else 1))
-        best = self._best_noise(self._best_sampling(best))
-        plan = best.plan
-        if plan.nodes < _PILOT_NODES / 2:
-            return planner.final(plan, 1, best.node_bytes, alone=best.error < self.solved)
-        third = planner.pilot(plan.projections > 0, plan.nodes // 3, plan.noise, plan.oversample)
-        small = self._pilot(third)
-        if small.error < self.solved:
-            return planner.final(small.plan, 1, small.node_bytes, alone=True)
-        if best.error < self.solved:
-            return planner.final(plan, 1, best.node_bytes, alone=True)
-        # What a threefold size has gained tells what more will, less what may be chance.
-        gain = 1 - best.error / small.error - len(self.valid) ** -0.5
-        growth = next(growth for least, growth in _GROWTH if gain > least)
-        return planner.final(plan, growth, best.node_bytes)
-
-    def _best_sampling(self, first: _Trial) -> _Trial:
-        """Oversampling learns a rare class that columns give away, but memorises a noisy one."""
-        plan, rare = first.plan, self.valid.copies() >= _MIN_COPIES
-        if first.error < self.solved or not rare.any():
-            return first
-        trial = self._pilot(
-            self.planner.pilot(plan.projections > 0, _PILOT_NODES, plan.noise, True)
+        bench = self.bench
+        rare = bench.data.rare()
+        return not self._fits(final) or any(
+            evaluate(final, rows).error > _CLEARLY * evaluate(validated, rows).error + bench.solved
+            for rows in (bench.valid, *([bench.data[rare]] if rare.any() else []))
         )
-        before, after = (evaluate(each.forest, self.valid[rare]).error for each in (first, trial))
-        return trial if after < before / 2 and trial.error < _CLEARLY * first.error else first
 
-    def _best_noise(self, first: _Trial) -> _Trial:
-        if first.error < self.solved or self.data.categorical.all():
-            return first
-        best, at = first, _NOISES.index(first.plan.noise)
-        for noise in _NOISES[at + 1 :]:
-            if best.gap < _MIN_GAP * best.error:
-                break
-            trial = self._pilot(replace(first.plan, noise=noise))
-            if trial.outlook >= best.outlook:
-                break
-            best = trial
-        if best is first and at > 0:
-            # Noise slows learning, which costs a short run more than a long one.
-            quiet = self._pilot(replace(first.plan, noise=0))
-            return quiet if quiet.outlook < 0.85 * first.outlook else first
-        return best
 
-    def _pilot(self, plan: TrainingPlan) -> _Trial:
-        data = self.data[: min(self.n_train, plan.steps * plan.batch)]
-        ensemble = Ensemble(plan, data, derive(self.settings.seed, 0), self.settings.device)
-        label = f"trying {plan.trees} trees, {plan.projections} projections, noise {plan.noise}"
-        with self._bar(plan.steps, label) as bar:
-            ensemble.train(len(data), 1, bar)
-            forest = ensemble.forest(len(data), plan.sweeps, self.budget)
-            evaluation = evaluate(forest, self.valid)
-            bar.set_postfix_str(f"{data.metric} {evaluation.score:.4f}", refresh=False)
-        gap = evaluation.error - evaluate(forest, data[:20_000]).error
-        node_bytes = self.budget.size(forest) / plan.nodes
-        return _Trial(plan, forest, max(evaluation.error, self.solved / 2), gap, node_bytes)
-
-    def _bar(self, steps: int, label: str) -> tqdm:
-        return progress_bar(steps, self.settings.verbose, label)
+def _refitted(members: Sequence[Trial], weights: np.ndarray, fold: int) -> Forest:
+    return blend([member.refit(fold) for member in members], weights)

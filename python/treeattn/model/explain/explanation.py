@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treeattn.model.evaluate import features, truths
+from treeattn.model.evaluate import features, heights, truths
 from treeattn.model.explain.simplify import reasons
 from treeattn.model.explain.wording import Wording, name
 from treeattn.model.forest import Task
@@ -18,7 +18,7 @@ from treeattn.table.frames import has_columns
 
 @dataclass(frozen=True)
 class TreeShare:
-    tree: int
+    tree: int  # ramp r is a tree of one node, with the number len(forest.trees) + r
     leaf: int
     conditions: tuple[str, ...]  # any row that meets them all reaches this leaf
     scores: NDArray[np.int64]  # what the leaf adds to the model's integer scores
@@ -69,19 +69,23 @@ def explain(wording: Wording, rows: NDArray[np.float32]) -> Explanation:
     held = truths(forest.conditions, forest.projection, rows)[0].tolist()
     paths = [reasons(tree, wording.literals, held) for tree in forest.trees]
     added = [wording.points(t)[leaf] for t, (leaf, _) in enumerate(paths)]
+    ways = [(leaf, tuple(map(wording.literal, met))) for leaf, met in paths]
+    for r, height in enumerate(heights(forest, rows)[0].tolist()):
+        added.append(height * forest.slopes[r])
+        ways.append((int(height > 0), (f"ramp(mix[{r}]) == {height}",)))
     scores = sum(added, forest.bias.astype(np.int64))
     prediction, headline, measure, weights, origin = outcome(wording, scores)
     effects = [float(points @ weights) for points in added]
     total = sum(map(abs, effects)) or 1.0
     trees = [
-        TreeShare(
-            t, leaf, tuple(map(wording.literal, met)), added[t], effects[t], effects[t] / total
-        )
-        for t, (leaf, met) in enumerate(paths)
+        TreeShare(t, *way, added[t], effects[t], effects[t] / total)
+        for t, way in enumerate(ways)
+        if t < len(paths) or way[0]
     ]
     trees.sort(key=lambda tree: -abs(tree.effect))
     x = features(forest.projection, rows)[0]
-    used = sorted({literal.feature for _, met in paths for literal in met})
+    risen = {forest.n_columns + tree.tree - len(paths) for tree in trees if tree.tree >= len(paths)}
+    used = sorted({literal.feature for _, met in paths for literal in met} | risen)
     values = {wording.feature(feature): _value(wording, feature, x[feature]) for feature in used}
     start = origin + float(forest.bias @ weights)
     return Explanation(prediction, scores, measure, start, tuple(trees), values, headline)
@@ -108,7 +112,7 @@ def outcome(wording: Wording, scores: NDArray) -> tuple[Any, str, str, NDArray, 
         signs = np.zeros(len(scores))
         signs[[best, second]] = 1, -1
     label, rival = wording.labels[best], wording.labels[second]
-    measure = f"log-odds of {label!r} against {rival!r}"
+    measure = f"{'lead in votes' if forest.votes else 'log-odds'} of {label!r} against {rival!r}"
     return label, f"{outputs[0]} = {label!r}", measure, unit * signs, 0.0
 
 

@@ -13,13 +13,13 @@ from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 from numpy.typing import NDArray
 
-from treeattn.model.evaluate import truths
+from treeattn.model.evaluate import heights, truths
 from treeattn.model.explain import layout
 from treeattn.model.explain.explanation import explain
 from treeattn.model.explain.layout import Box
 from treeattn.model.explain.simplify import Node, exit_taken
 from treeattn.model.explain.wording import Wording, name
-from treeattn.model.forest import Task
+from treeattn.model.forest import RAMP_TOP, Task
 from treeattn.text import count
 
 FONT_SIZE = 9  # points; the layout's unit
@@ -54,11 +54,18 @@ def plot(
     drawn: list[tuple[str, Box]] = []
     leaves, features = 0, set()
     for t in _chosen(trees, notes):
-        sketch = _Sketch(wording, t, held, None if weights is None else weights[t], depth)
+        sketch = _Sketch(wording)
+        if (r := wording.ramp(t)) is None:
+            sketch.tree(t, held, None if weights is None else weights[t], depth)
+        else:
+            sketch.ramp(r, None if rows is None else bool(heights(forest, rows)[0, r]))
         leaves += sketch.leaves
         if trees is None and drawn and leaves > MAX_LEAVES:
             break
-        drawn.append((f"tree {t}" + (f": {notes[t]}" if len(notes) > 1 else ""), sketch.root))
+        title = f"tree {t}" + ", a ramp" * (r is not None)
+        drawn.append(
+            (title + (f": {notes[t]}" if len(notes) > 1 and notes[t] else ""), sketch.root)
+        )
         features |= sketch.features
     if len(drawn) < len(notes):
         which = "" if trees is not None else ", the most important first"
@@ -79,6 +86,7 @@ def _ranking(wording: Wording, rows: NDArray | None) -> tuple[dict[int, str], li
     if rows is not None:
         why = explain(wording, rows)
         notes = {s.tree: f"effect {s.effect:+.4g}, share {s.share:+.0%}" for s in why.trees}
+        notes |= {t: "no effect" for t in wording.ranking() if t not in notes}
         return notes, [why.headline] + [f"effects count towards: {why.measure}"] * (len(notes) > 1)
     outputs = ", ".join(map(name, wording.schema.outputs))
     notes = wording.ranking()
@@ -90,7 +98,8 @@ def _leaf_key(wording: Wording) -> str:
         return "the leaves add up to it"
     if wording.forest.task is Task.CLASSES and len(wording.forest.bias) == 1:
         return f"the leaves add to the log-odds of {wording.labels[1]!r}"
-    return "the leaves add to the logits, and show those that they move most"
+    kind = "probabilities" if wording.forest.votes else "logits"
+    return f"the leaves add to the {kind}, and show those that they move most"
 
 
 def _probabilities(attention: Any, wording: Wording) -> NDArray[np.float64]:
@@ -114,15 +123,23 @@ def _probabilities(attention: Any, wording: Wording) -> NDArray[np.float64]:
 class _Sketch:
     """One tree as boxes. Below `depth` a subtree becomes one box, unless the row passes it."""
 
-    def __init__(
-        self, wording: Wording, t: int, held: list[bool] | None, weights: NDArray | None, depth: int
-    ) -> None:
-        self._wording, self._points = wording, wording.points(t)
+    def __init__(self, wording: Wording) -> None:
+        self._wording, self.leaves = wording, 0
         self.features: set[int] = set()
+
+    def ramp(self, r: int, risen: bool | None) -> None:
+        self._points, self.leaves = self._wording.forest.slopes, 2
+        self.features.add(self._wording.forest.n_columns + r)
+        self.root = Box([f"mix[{r}] > 0"], on_path=risen is not None)
+        text, colour = self._leaf(self._points[r])
+        up = Box([_fitted(text), f"times mix[{r}], up to {RAMP_TOP}"], on_path=risen is True)
+        up.colour, self.root.children = colour, [up, Box(["+0"], on_path=risen is False)]
+
+    def tree(self, t: int, held: list[bool] | None, weights: NDArray | None, depth: int) -> None:
+        wording, self._points = self._wording, self._wording.points(t)
         root = wording.root(t, prune=weights is None)
         attention = {} if weights is None else _attention_by_node(root, weights)
         self.root = Box([], on_path=held is not None)
-        self.leaves = 0
         stack = [(root, self.root, 0)]
         while stack:
             node, box, level = stack.pop()

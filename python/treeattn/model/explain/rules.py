@@ -7,15 +7,22 @@ from numpy.typing import NDArray
 
 from treeattn.model.explain.simplify import Node
 from treeattn.model.explain.wording import Wording, name
-from treeattn.model.forest import Task
+from treeattn.model.forest import RAMP_TOP, Task
 
 _INDENT = "    "
 
 
 def rules(wording: Wording) -> str:
-    trees = [_tree(wording, t, note) for t, note in wording.ranking().items()]
+    trees = [_tree(wording, t, note) for t, note in wording.ranking().items() if note]
     start = [] if wording.decides else [_worth(wording), f"score = {_start(wording)}"]
-    parts = [_inputs(wording), _projection(wording), start, *trees, outcome(wording)]
+    parts = [
+        _inputs(wording),
+        _projection(wording),
+        start,
+        _ramps(wording),
+        *trees,
+        outcome(wording),
+    ]
     return "\n\n".join(text for part in parts if (text := "\n".join(part))) + "\n"
 
 
@@ -76,12 +83,27 @@ def _start(wording: Wording) -> str:
 
 
 def _worth(wording: Wording) -> str:
-    forest, text = wording.forest, "# Each tree adds points to the score"
+    forest = wording.forest
+    text = f"# Each {'ramp and ' * bool(forest.ramps)}tree adds points to the score"
     if forest.task is Task.VALUES:
         return f"{text}, which becomes the prediction at the end."
     if forest.task is Task.CLASSES and len(forest.bias) == 1:
         return f"{text}. A point is {forest.unit[0]:.4g} in the log-odds of {wording.labels[1]!r}."
-    return f"{text}. A point is {forest.unit[0]:.4g} in a logit."
+    kind = "probability" if forest.votes else "logit"
+    return f"{text}. A point is {forest.unit[0]:.4g} in a {kind}."
+
+
+def _ramps(wording: Wording) -> Iterator[str]:
+    if wording.forest.ramps is not None:
+        yield f"# A ramp is 0 while its mix is below 0, and then rises with it up to {RAMP_TOP}."
+    for r, slopes in enumerate(wording.forest.slopes):
+        points = slopes[0] if len(slopes) == 1 else _named(wording, slopes)
+        yield f"score += ramp(mix[{r}]) * {points}"
+
+
+def _named(wording: Wording, points: NDArray) -> str:
+    pairs = sorted(zip(wording.score_names, points.tolist(), strict=True), key=lambda p: -p[1])
+    return repr({key: value for key, value in pairs if value})
 
 
 def _tree(wording: Wording, t: int, note: str) -> Iterator[str]:
@@ -110,8 +132,7 @@ def _leaf(wording: Wording, points: NDArray) -> str:
         subject = "outputs" if len(decision) > 1 else name(wording.schema.outputs[0])
         return f"{subject} = {', '.join(map(str, decision))}"
     if len(points) > 1:
-        pairs = sorted(zip(wording.score_names, points.tolist(), strict=True), key=lambda p: -p[1])
-        return f"score += { ({key: value for key, value in pairs if value})!r}"
+        return f"score += {_named(wording, points)}"
     line = f"score {'-=' if points[0] < 0 else '+='} {abs(points[0])}"
     if forest.task is Task.VALUES and points[0]:
         line += f"  # {name(wording.schema.outputs[0])} {forest.unit[0] * points[0]:+.4g}"

@@ -11,7 +11,18 @@ from treeattn.model.forest import Forest, Kind, Task
 from treeattn.model.schema import Schema
 from treeattn.table.values import Label
 
-_RESERVED = {"clamp", "floor", "highest", "inf", "level", "missing", "mix", "outputs", "score"}
+_RESERVED = {
+    "clamp",
+    "floor",
+    "highest",
+    "inf",
+    "level",
+    "missing",
+    "mix",
+    "outputs",
+    "ramp",
+    "score",
+}
 
 
 def name(text: str) -> str:
@@ -39,7 +50,9 @@ class Wording:
             self.labels[-len(forest.bias) :] if forest.task is Task.CLASSES else schema.outputs
         )
         # One tree's leaf is the prediction itself, so its points need not be shown.
-        self.decides = len(forest.trees) == 1 and forest.task is not Task.VALUES
+        self.decides = (
+            len(forest.trees) == 1 and not forest.ramps and forest.task is not Task.VALUES
+        )
         self.on_bits = forest.task is Task.BITS and self._reads_only_bits()
         self.stand_ins = self._stand_ins()
 
@@ -55,11 +68,17 @@ class Wording:
         return tree.scale * tree.leaves.astype(np.int64)
 
     def ranking(self) -> dict[int, str]:
-        """A note on each tree's importance, the most important first."""
+        """A note on each tree's importance, the most important first. Ramps follow the trees."""
         spreads = np.array([self._spread(t) for t in range(len(self.forest.trees))])
         shares = spreads / (spreads.sum() or 1)
         order = np.argsort(-shares, kind="stable").tolist()
-        return {t: f"{shares[t]:.0%} of the trees' spread" for t in order}
+        notes = {t: f"{shares[t]:.0%} of the trees' spread" for t in order}
+        slopes = np.square(self.forest.slopes).sum(1)
+        return notes | {len(order) + r: "" for r in np.argsort(-slopes, kind="stable").tolist()}
+
+    def ramp(self, t: int) -> int | None:
+        """A ramp is a tree of one node, and is numbered after the others."""
+        return t - len(self.forest.trees) if t >= len(self.forest.trees) else None
 
     def _spread(self, t: int) -> float:
         """The deviation of a tree's scores, were every branch as likely as its sibling."""

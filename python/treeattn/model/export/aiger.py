@@ -52,7 +52,7 @@ def _check(forest: Forest, schema: Schema) -> None:
         raise ValueError(f"{refusal} this model predicts real values")
     if forest.task is Task.CLASSES and len(forest.bias) > 2:
         raise ValueError(f"{refusal} this model has {len(forest.bias)} classes")
-    if forest.projection is not None and not schema.beliefs:
+    if forest.projection is not None and (forest.ramps or not schema.beliefs):
         raise ValueError(f"{refusal} this model projects its columns as numbers")
     conditions = forest.conditions
     for feature, kind, value in zip(

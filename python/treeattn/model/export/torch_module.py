@@ -28,6 +28,7 @@ class HardModule(nn.Module):
         super().__init__()
         self.in_features, self.out_features = network.shape.size, len(network.unit)
         self.beliefs, self.row_shape = schema.beliefs, schema.shape
+        self.votes = network.votes
         self.shared_score = network.task is Task.CLASSES and self.out_features == 1
         self.register_buffer("model", torch.from_numpy(np.frombuffer(data, "u1").copy()))
         # Kept as the bits of float64 numbers, so that `.half()` and `.float()` do not round them.
@@ -41,6 +42,7 @@ class HardModule(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         origin, unit = self.calibration.view(torch.float64)
         values = (origin + unit * self.scores(x)).to(torch.promote_types(x.dtype, torch.float32))
+        values = values.log() if self.votes else values
         # Two classes share one score, of which argmax and softmax would silently make nonsense.
         return nn.functional.pad(values, (1, 0)) if self.shared_score else values
 

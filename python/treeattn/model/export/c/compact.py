@@ -12,7 +12,7 @@ import numpy as np
 
 from treeattn.model.export.c import linear
 from treeattn.model.export.c.code import Code, Read, block, literal, loop, narrowest, stored
-from treeattn.model.export.c.leaves import Leaves
+from treeattn.model.export.c.leaves import Leaves, LoneLeaves
 from treeattn.model.export.c.lowering import Group, Ladder, Lowered
 
 _BRANCHES_PER_STEP = 4  # of the loop; more gain next to nothing
@@ -49,27 +49,36 @@ class Layout:
 def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     """A function from a row to the forest's scores."""
     layout, leaves = plan(lowered)
-    sums = leaves.zeros()
-    body = [f"{layout.kind} gates[{layout.gates[-1]}];", sums]
+    forest, mixes = lowered.forest, "0"
+    body = ["(void)row;"]
+    if forest.projection is not None:
+        project = linear.projection(code, name, forest.projection, lowered.values, lowered.columns)
+        body += [f"int32_t mixes[{len(forest.projection.bias)}];", f"{project}(row, mixes);"]
+        mixes = "mixes"
     if lowered.trees:
-        body.append(f"{_gates(code, name, lowered, layout)}(row, gates);")
+        body += [f"{layout.kind} gates[{layout.gates[-1]}];", leaves.zeros()]
+        body.append(f"{_gates(code, name, lowered, layout)}(row, {mixes}, gates);")
         body.append(f"{_walk(code, name, lowered, layout, leaves)}(gates, sums);")
-    else:
-        body = [sums, "(void)row;"]
     least = leaves.base.min()
     base = code.table(f"{name}_base", leaves.base - least, "uint32_t")
-    body += leaves.each_sum(
-        lambda v, total: (
-            f"scores[{v}] = (int32_t)({total} + {base(v)} + {literal(least, 'uint32')});"
-        )
+
+    def score(v: object, total: str) -> str:
+        return f"scores[{v}] = (int32_t)({total} + {base(v)} + {literal(least, 'uint32')});"
+
+    body += (
+        leaves.each_sum(score)
+        if lowered.trees
+        else [loop("v", len(leaves.base), [score("v", "0")])]
     )
+    body += linear.ramps(code, name, forest, mixes)
     parameters = f"const {lowered.values.kind}* row, int32_t* scores"
     return code.function(f"{name}_forest", parameters, body, "APART")
 
 
 def plan(lowered: Lowered) -> tuple[Layout, Leaves]:
     """The layout of the fewest bytes."""
-    trees, leaves = lowered.forest.trees, Leaves(lowered)
+    trees = lowered.forest.trees
+    leaves = (LoneLeaves if LoneLeaves.suit(lowered.forest) else Leaves)(lowered)
     skips = [b.target - at - 1 for tree in lowered.trees for at, b in enumerate(tree)]
     longest = max([0, *skips])
     choices = {False: max((len(tree.leaves) for tree in trees), default=1)}
@@ -97,12 +106,10 @@ def plan(lowered: Lowered) -> tuple[Layout, Leaves]:
 
 def _gates(code: Code, name: str, lowered: Lowered, layout: Layout) -> str:
     forest, values, kind = lowered.forest, lowered.values, layout.kind
-    body = [f"{kind}* gate = gates;", "(void)row;", f"*gate++ = ({kind})-1;"]
+    body = [f"{kind}* gate = gates;", "(void)row, (void)mixes;", f"*gate++ = ({kind})-1;"]
     for group, ladders in lowered.groups().items():
         features, word = np.array([d.feature for d in ladders]), f"{name}_{group.name.lower()}"
-        if group is Group.MIX and (mixes := forest.projection) is not None:
-            project = linear.projection(code, name, mixes, values, lowered.columns)
-            body += [f"int32_t mixes[{len(mixes.bias)}];", f"{project}(row, mixes);"]
+        if group is Group.MIX:
             key = f"mixes[{code.table(word, features - forest.n_columns)('l')}]"
             body.append(_climb(code, word, ladders, key, layout))
             continue
@@ -114,7 +121,7 @@ def _gates(code: Code, name: str, lowered: Lowered, layout: Layout) -> str:
             body.append(loop("l", len(ladders), [is_open, *_write(kind)]))
         else:
             body.append(_climb(code, word, ladders, values.key(code, element), layout))
-    parameters = f"const {values.kind}* row, {kind}* gates"
+    parameters = f"const {values.kind}* row, const int32_t* mixes, {kind}* gates"
     return code.function(f"{name}_gates", parameters, body, "APART")
 
 

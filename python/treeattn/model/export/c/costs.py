@@ -12,7 +12,7 @@ import numpy as np
 
 from treeattn.model.export.c import compact, filters, linear, sliced
 from treeattn.model.export.c.code import Code
-from treeattn.model.export.c.leaves import Leaves
+from treeattn.model.export.c.leaves import Leaves, LoneLeaves
 from treeattn.model.export.c.lowering import Branch, Group, Ladder, Lowered, lower
 from treeattn.model.export.c.stages import Writer, scores_body
 from treeattn.model.export.c.values import PASSED, Values
@@ -117,18 +117,41 @@ def _levels(weighed: Linear, values: Values) -> np.ndarray:
 
 
 def _sums(weighed: Linear) -> np.ndarray:
-    (outputs, terms), (_, passes, count) = weighed.weights.shape, linear.packing(weighed)
-    instructions = passes * (terms * (4 + 2 * count) + 14) + 7 * outputs
-    return _cost(90 + 16 * count, 36, instructions)
+    return _products(weighed.weights, True) + _cost(40, 36, 7 * len(weighed.bias))
+
+
+def _products(weights: np.ndarray, signed: bool) -> np.ndarray:
+    terms, (_, lanes, passes, registers, stretch) = (
+        weights.shape[1],
+        linear.Packing.of(weights, signed),
+    )
+    if lanes == 1:
+        return _cost(50 + 16 * registers, 0, passes * (terms * (4 + 2 * registers) + 14))
+    pieces = -(-terms // stretch)
+    apart = 8 + registers * (7 + 4 * (pieces > 1))
+    instructions = terms * (4 + passes * (4 + 2 * registers)) + pieces * (12 + passes * apart)
+    return _cost(90 + 36 * registers + 70 * (pieces > 1), 0, instructions)
+
+
+def _ramps(weights: np.ndarray) -> np.ndarray:
+    count, outputs = weights.shape
+    if outputs == 1:
+        return _cost(50, 0, 6 * count + 10)
+    return _products(weights.T, False) + _cost(70, count + 4 * outputs, 5 * count + 6 * outputs)
 
 
 def _forest(lowered: Lowered) -> np.ndarray:
-    layout, leaves, projection = *compact.plan(lowered), lowered.forest.projection
+    layout, leaves, forest = *compact.plan(lowered), lowered.forest
+    total = _cost(40, 50, 20 + 4 * len(leaves.base))
+    if forest.projection is not None:
+        total += _levels(forest.projection, lowered.values) + _sums(forest.projection)
+        total += _cost(0, 4 * len(forest.projection.bias))
+    if forest.ramps is not None:
+        total += _ramps(forest.ramps.weights)
+    if not forest.trees:
+        return total
     gates = layout.gates[-1] * layout.test_bytes
-    total = _cost(230, gates + 4 * leaves.n_sums + 50, 40 + 8 * len(leaves.base))
-    if projection is not None:
-        total += _levels(projection, lowered.values) + _sums(projection)
-        total += _cost(0, 4 * len(projection.bias))
+    total += _cost(190, gates + 4 * leaves.n_sums, 20 + 4 * len(leaves.base))
     for group, ladders in lowered.groups().items():
         lengths = [len(ladder.keys) for ladder in ladders]
         counts, key = np.array(lengths), 6 * (group is not Group.MIX and lowered.values.of_floats)
@@ -143,7 +166,7 @@ def _forest(lowered: Lowered) -> np.ndarray:
         writing = 5 + 10 * blocks if blocks.max() > 1 else 6
         total += _cost(140, 0, (9 + key + search + writing).sum())
     adding = 14 + 3 * leaves.n_sums if leaves.in_registers else 20 + 4.5 * leaves.n_sums
-    at_leaf = 10 if layout.direct else adding
+    at_leaf = 10 if layout.direct else 20 if isinstance(leaves, LoneLeaves) else adding
     if not layout.direct:
         total += _cost(90 + 14 * min(leaves.n_sums, 16), 20)
     each = 6.5 + (layout.gate_bytes + layout.test_bytes > 2)

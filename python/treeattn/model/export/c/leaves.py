@@ -6,6 +6,7 @@ import numpy as np
 
 from treeattn.model.export.c.code import Code, block, literal, loop, narrowest, stored
 from treeattn.model.export.c.lowering import Lowered
+from treeattn.model.forest import Forest
 
 _MOST_UNROLLED = 16  # words of sums, beyond which adding a leaf is a loop
 _MOST_IN_REGISTERS = 3  # words of sums, beside what the loop needs
@@ -77,3 +78,24 @@ class Leaves:
         body = [f"const volatile uint32_t hidden = {mask};", "const uint32_t mask = hidden;", *adds]
         parameters = "int leaf, uint32_t scale, uint32_t* sums"
         return [f"{code.function(f'{name}_add', parameters, body, 'APART')}(leaf, scale, sums);"]
+
+
+class LoneLeaves(Leaves):
+    """Of trees that each add to one output, as boosters make them. A leaf is one number."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        trees, bias = lowered.forest.trees, lowered.forest.bias
+        self.outputs = [int(tree.leaves.any(0).argmax()) for tree in trees]
+        self.values = np.concatenate([tree.leaves.sum(1, keepdims=True) for tree in trees])
+        self.base, self.lanes, self.n_sums = bias.astype(np.int64), 1, len(bias)
+        self.in_registers = True
+
+    @staticmethod
+    def suit(forest: Forest) -> bool:
+        lone = all(tree.leaves.any(0).sum() <= 1 for tree in forest.trees)
+        return lone and len(forest.trees) >= len(forest.bias) > 1
+
+    def addition(self, code: Code, name: str) -> list[str]:
+        output = code.table(f"{name}_output", self.outputs)("t")
+        value = code.table(f"{name}_leaves", self.values, "uint32_t")("leaf")
+        return [f"sums[{output}] += {value} * scale;", "(void)leaf;"]

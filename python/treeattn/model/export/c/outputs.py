@@ -76,6 +76,7 @@ def _value(network: Network) -> Function:
             body.append(f"static const double {name}[] = {{{', '.join(texts)}}};")
         terms.append(f"{name}[output]" if len(set(texts)) > 1 else texts[0])
     note = "One score as a real number: a regression's value, or the logit of a class or bit."
+    note = "One score as its class's share of the votes." if network.votes else note
     body.append(f"return {terms[0]} + {terms[1]} * (double)scores[output];")
     return Function(note, "double @value(const int32_t* scores, int output)", body)
 
@@ -102,6 +103,12 @@ def _fixed(code: Code, network: Network) -> Function:
 
 
 def _probability(code: Code, network: Network) -> Function:
+    note = f"The probability of a class or bit, from 0 to {CERTAIN}, without floating point."
+    signature = "int @probability(const int32_t* scores, int index)"
+    if network.votes:
+        factor, shift = _ratio(float(network.unit[0]) * 2 * CERTAIN)
+        body = [f"return (int)((((int64_t)scores[index] * {factor} >> {shift}) + 1) >> 1);"]
+        return Function(note, signature, body)
     factor, shift = _ratio(float(network.unit[0]) * 2**16 / math.log(2))
     odds, count = code.define("odds", _ODDS.format(factor=factor, shift=shift)), len(network.unit)
     if network.task is Task.CLASSES and count > 1:
@@ -120,5 +127,4 @@ def _probability(code: Code, network: Network) -> Function:
             "const uint32_t own = score < 0 ? other : 32768u, total = other + 32768u;",
         ]
     body.append(f"return (int)((own * {CERTAIN} + total / 2) / total);")
-    note = f"The probability of a class or bit, from 0 to {CERTAIN}, without floating point."
-    return Function(note, "int @probability(const int32_t* scores, int index)", body)
+    return Function(note, signature, body)

@@ -41,6 +41,7 @@ def forest_function(code: Code, name: str, lowered: Lowered) -> str:
         f"scores[{v}] = (int32_t)({lanes.lane('sums', v)} + {literal(low, 'uint32')});"
         for v, low in enumerate(bias)
     ]
+    body += linear.ramps(code, name, forest, "facts.mixes")
     parameters = f"const {lowered.values.kind}* row, int32_t* scores"
     return code.function(f"{name}_forest", parameters, [*body, "(void)row, (void)facts;"], "APART")
 
