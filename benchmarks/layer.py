@@ -16,38 +16,31 @@ import torch
 from torch import Tensor
 
 from record import record
+from training import runs
 from training.measure import Context, microseconds, peak_bytes
-from training.plain import Plain
-from training.shapes import DEPTH_12, SHAPES, TRAINED, Shape
+from training.plain import Plain, compiled
+from training.shapes import DEPTH_12, SHAPES, TRAINED, WIDE, Shape
 from treeattn import TreeAttention
-from treeattn.train.trainer import Trainer
 
 FORMS = ("eager", "compiled")
-PARTS = ("speed", "trained", "step", "threads", "memory")
+PARTS = ("run", "edges", "speed", "trained", "fit", "threads", "memory")
 Case = dict[str, object]
 
 
 def context(layer: TreeAttention, data: tuple, mode: str, form: str = "ours") -> Context:
-    """Forward and backward, the loss and backward, or those with the optimiser's step."""
+    """Forward and backward, or the loss and backward."""
     x, target = data
     if form != "ours":
         layer, x = Plain.like(layer), Plain.prepared(x)
     call = layer.forward if mode == "forward" else layer.loss
-    if form == "compiled":
-        torch.compiler.reset()
-        call = torch.compile(call, fullgraph=True, dynamic=False)
+    call = compiled(call) if form == "compiled" else call
     arguments = (x,) if mode == "forward" else (x, target)
     leaves = [*layer.parameters(), *([x] if getattr(x, "requires_grad", False) else [])]
     seed = torch.randn_like(call(*arguments)) if mode == "forward" else None
-    trainer = Trainer(layer, 1) if mode == "step" else None
 
     def run() -> Tensor:
-        if trainer:
-            trainer.set_progress(0.5)
         out = call(*arguments)
         out.backward(seed)
-        if trainer:
-            trainer.optimizer.step()
         for leaf in leaves:
             leaf.grad = None
         return out
@@ -73,10 +66,20 @@ class Bench:
         """The rival flushes subnormal numbers, so its time does not depend on the values."""
         return self.speed(trained=True)
 
-    def step(self) -> Iterator[Case]:
-        for name in self.args.shapes:
-            case = {"shape": name, "inputs": "certain", "mode": "step", "rows": self.args.rows[0]}
-            yield self.compare(case, SHAPES[name], self.layer(SHAPES[name]), microseconds)
+    def run(self) -> Iterator[Case]:
+        a = self.args
+        for name, inputs, rows in itertools.product(a.shapes, a.inputs, a.run_rows):
+            yield {"shape": name} | runs.compare(SHAPES[name], inputs, rows, self.device)
+
+    def edges(self) -> Iterator[Case]:
+        """Few rows, and thousands of inputs."""
+        cases = (("letter", SHAPES["letter"], 16), ("wide", WIDE, 256))
+        for (name, shape, rows), inputs in itertools.product(cases, self.args.inputs):
+            yield {"shape": name} | runs.compare(shape, inputs, rows, self.device)
+
+    def fit(self) -> Iterator[Case]:
+        for name in (name for name in self.args.shapes if name in ("letter", "mnist")):
+            yield {"shape": name} | runs.whole_fit(SHAPES[name], self.device)
 
     def memory(self) -> Iterator[Case]:
         case = {"shape": "depth12", "inputs": "certain", "mode": "forward", "rows": 4096}
@@ -102,8 +105,7 @@ class Bench:
         make = functools.partial(context, layer, data, case["mode"])
         key = " ".join(map(str, case.values()))
         if key not in self.rivals:
-            if case["mode"] != "step":
-                torch.testing.assert_close(make("eager")(), make()(), rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(make("eager")(), make()(), rtol=1e-3, atol=1e-3)
             torch.set_flush_denormal(True)
             self.rivals[key] = {form: measure(make(form), self.device) for form in FORMS}
             torch.set_flush_denormal(False)
@@ -114,16 +116,15 @@ class Bench:
 
 
 def summary(results: dict[str, list[Case]]) -> dict[str, float]:
-    speed, steps = results.get("speed", []), results.get("step", [])
     ratios = {
-        "bits or codes": [c["ratio"] for c in speed if c["inputs"] == "certain"],
-        "beliefs": [c["ratio"] for c in speed if c["inputs"] == "beliefs"],
-        "worst case": sorted(c["ratio"] for c in speed + results.get("trained", []))[:1],
-        "step, against eager": [c["eager"] / c["ours"] for c in steps],
-        "step, against the faster rival": [c["ratio"] for c in steps],
-        "two threads": [c["ratio"] for c in results.get("threads", [])],
-        "memory": [c["ratio"] for c in results.get("memory", [])],
+        f"{part}, {inputs}, {rival}": [
+            c[rival] for c in results.get(part, []) if c["inputs"] == inputs and rival in c
+        ]
+        for part in ("run", "speed")
+        for inputs in ("certain", "beliefs")
+        for rival in ("ratio", "listed_ratio")
     }
+    ratios |= {part: [c["ratio"] for c in results.get(part, [])] for part in ("threads", "memory")}
     return {name: round(geometric_mean(values), 2) for name, values in ratios.items() if values}
 
 
@@ -138,6 +139,7 @@ def arguments() -> argparse.Namespace:
     for name, values in choices.items():
         parser.add_argument(f"--{name}", nargs="+", choices=values, default=values)
     parser.add_argument("--rows", nargs="+", type=int, default=[256, 4096])
+    parser.add_argument("--run-rows", nargs="+", type=int, default=[256], help="of a run's steps")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rivals", type=Path, help="keeps the rivals' figures between runs")
     parser.add_argument("--out", type=Path)

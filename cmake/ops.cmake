@@ -13,7 +13,6 @@ add_library(treeattn_ops SHARED
   csrc/bindings/predict_op.cpp
   csrc/bindings/training_ops.cpp
   csrc/kernels/cpu/dispatch.cpp
-  csrc/kernels/cpu/loss.cpp
   csrc/kernels/cpu/fallback.cpp)
 target_include_directories(treeattn_ops PRIVATE csrc csrc/include)
 target_include_directories(treeattn_ops SYSTEM PRIVATE "${TORCH_DIR}/include")

@@ -15,6 +15,7 @@ SHIM = Path(__file__).with_name("cuda_shim")
 # As in csrc/kernels/args.h.
 INPUTS = {"beliefs": 0, "bits": 1, "codes": 2, "branches": 3}
 READS = {"logsum": 0, "label": 0, "mean": 1, "attention": 2}
+LOSSES = {"classes": 1, "bits": 2, "values": 3}
 PARAMETERS = ("select", "negate", "boundary", "leaves")
 
 
@@ -54,6 +55,7 @@ class Emulator:
     chunk_bytes: int = 1 << 28
     sanitized: bool = True
     dropped_barrier: str = ""
+    keeps: bool = False  # a memo from the forward pass
 
     def native(self, sample, t):
         """Like `Sample.native`. `t["position"]`, if it is there, takes the gradient of codes."""
@@ -71,7 +73,11 @@ class Emulator:
         gated = sample.input != "branches"
         numbers |= {
             "input": INPUTS[sample.input],
-            "read": READS[sample.read],
+            "read": READS.get(sample.read, 0),
+            "loss": LOSSES.get(sample.read, 0),
+            "listed": sample.listed,
+            "coarse": sample.coarse,
+            "keeps": self.keeps,
             "join": _joins(sample),
             "depth": sample.depth,
             "slots": sample.slots * gated,
@@ -86,6 +92,7 @@ class Emulator:
         return self.run(arrays, results, **numbers)
 
     def run(self, arrays, results, **numbers):
+        """A memo that the program leaves is added to `arrays`."""
         numbers |= {"chunk_bytes": self.chunk_bytes, "sanitized": self.sanitized}
         environment = os.environ | {
             "SHIM_ORDER": self.order,
@@ -102,6 +109,8 @@ class Emulator:
             for name, array in results.items():
                 with open(Path(folder, name), "rb") as file:
                     file.readinto(array.view(-1).numpy())
+            if (memo := Path(folder, "memo")).exists():
+                arrays["memo"] = torch.frombuffer(bytearray(memo.read_bytes()), dtype=torch.uint8)
         return tuple(results.values())
 
 
@@ -116,7 +125,15 @@ def _outputs(sample):
 class _Kernels(torch.autograd.Function):
     @staticmethod
     def forward(ctx, emulator, sample, t, names, *_):
+        t = dict(t)
         ctx.call = emulator, sample, t, names
+        if sample.read in LOSSES:
+            leaves, width = sample.trees * 2**sample.depth, 1 + (sample.read != "classes")
+            size = (leaves + sample.rows) * sample.outputs * width + leaves + 1
+            out, t["state"] = emulator.train(
+                sample, t, {"out": (), "state": (size,)}, backward=False
+            )
+            return (out,)
         trees = () if _joins(sample) else (sample.trees,)
         shapes = {"out": (sample.rows, *trees, _outputs(sample))}
         if "select" in t and "leaves" in t:

@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
     sys.exit("gpu-check: torch finds no GPU, no driver, or is built for the CPU only")
 capabilities = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
 print(*(f"{major}{minor}-real" for major, minor in capabilities), sep=";")')
-"$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+"$python" -m pip install --quiet --no-index --no-deps --ignore-requires-python --no-build-isolation --upgrade \
   --target "$work-site" --config-settings build-dir="$work" \
   --config-settings cmake.define.TREEATTN_CUDA=ON \
   --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="$CUDAARCHS" .
@@ -26,15 +26,16 @@ stage() {
   "${@:2}" || failed+=("$1")
 }
 pytest=("$python" -m pytest --quiet -p no:cacheprovider)
-benchmark=("$python" benchmarks/layer.py --device cuda --parts speed --modes forward)
+benchmark=("$python" benchmarks/layer.py --device cuda --modes loss
+  --rows 4096 65536 --run-rows 4096 65536)
 
 mapfile -t files < <(grep -lE '^def test_\w+\(.*\bdevice\b' tests/test_*.py)
 
 # Compiling the rivals takes minutes of CPU time, so it fills torch's cache while the tests run.
 # A job, like the largest test, takes up to 10 GiB of the GPU's memory.
 jobs=$("$python" -c 'import torch; print(max(torch.cuda.mem_get_info()[0] // 10**10 - 1, 1))')
-printf '%s\n' deep mnist regress shallow letter bits256 table8 |
-  xargs -P "$jobs" -n 1 "${benchmark[@]}" --rows 4096 65536 --shapes >"$work/warm.log" 2>&1 &
+printf -- '--shapes=%s\n' {deep,mnist,regress,shallow,letter,bits256,table8}' --inputs='{certain,beliefs} |
+  xargs -P "$jobs" -L 1 "${benchmark[@]}" --parts speed >"$work/warm.log" 2>&1 &
 
 # Without torch's cache, each array is an allocation whose edges the sanitizer knows.
 declare -A sanitizers
@@ -53,7 +54,7 @@ done
 # What the rivals' autotuner chose on a busy GPU may not be their best.
 wait
 find "$work" -name '*.best_config' -delete
-stage benchmark "${benchmark[@]}" --rows 4096 65536 --out "$results"
+stage benchmark "${benchmark[@]}" --parts speed trained run fit --out "$results"
 
 if ((${#failed[@]})); then
   echo "gpu-check failed after $SECONDS s: ${failed[*]}" >&2

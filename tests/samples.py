@@ -6,13 +6,17 @@ import torch
 from hypothesis import strategies as st
 
 from treeattn import functional, logic, reference
-from treeattn.codes import Codes
+from treeattn.codes import Codes, Shortlist
+from treeattn.nn import losses
+from treeattn.nn.tree_attention import BALANCE
+
+GIVEN = ("target", "weight", "progress")
 
 
 @dataclass(frozen=True)
 class Sample:
     input: str = "beliefs"  # or bits, codes, branches
-    read: str = "logsum"  # or label, mean, attention
+    read: str = "logsum"  # or label, mean, attention; or the loss of classes, bits or values
     rows: int = 7
     inputs: int = 5
     trees: int = 2
@@ -23,12 +27,18 @@ class Sample:
     scale: float = 1.0  # of the nodes' and the beliefs' logits
     leaf_scale: float = 0.3
     seed: int = 0
+    listed: int = 0  # the size of the shortlists
+    coarse: bool = False
 
     def __str__(self):
         return "-".join(str(value) for value in vars(self).values())
 
+    @property
+    def has_loss(self):
+        return self.read in ("classes", "bits", "values")
+
     def tensors(self, dtype=torch.float32, device="cpu"):
-        """The same float32 numbers whatever the dtype. Float tensors require a gradient."""
+        """The same float32 numbers whatever the dtype. All but `GIVEN` need a gradient."""
         generator = torch.Generator().manual_seed(self.seed)
 
         def normal(*shape, scale=self.scale):
@@ -52,10 +62,19 @@ class Sample:
             t["x"] = integers(20, self.rows, int(t["ranges"][:, 0].max()) + 1).byte()
         if self.read != "attention":
             t["leaves"] = normal(self.trees, 2**self.depth, self.outputs, scale=self.leaf_scale)
-        if self.read == "label":
+        if self.read in ("label", "classes"):
             t["label"] = integers(self.outputs, self.rows)
+        if self.listed:
+            t["shortlist"] = t["select"].argsort()[..., : self.listed].int()
+            t["select"] = normal(*nodes, self.slots, self.listed)
+        if self.read in ("bits", "values"):
+            t["target"] = normal(self.rows, self.outputs, scale=1)
+        if self.read == "bits":
+            t["target"] = t["target"].clamp(0, 1).where(t["target"] > -1, torch.nan)
+        if self.has_loss:
+            t["weight"], t["progress"] = normal(self.rows, scale=1).abs(), torch.tensor(0.6)
         return {
-            name: v.to(device, dtype, copy=True).requires_grad_()
+            name: v.to(device, dtype, copy=True).requires_grad_(name not in GIVEN)
             if v.is_floating_point()
             else v.to(device)
             for name, v in t.items()
@@ -65,21 +84,41 @@ class Sample:
         x = Codes(t["x"], t["ranges"]) if self.input == "codes" else t["x"]
         if self.input == "branches":
             return (functional.traverse(x, t["leaves"], mean=self.read == "mean"),)
-        nodes = (t["select"], t["negate"], t["boundary"])
+        nodes = (self.select(t), t["negate"], t["boundary"])
+        if self.has_loss:
+            given = (t.get("label", t.get("target")), t["weight"], t["progress"])
+            trees = (*nodes, t["leaves"])
+            return (functional.fused_loss(x, trees, *given, self.read == "values", BALANCE),)
         if self.read == "attention":
             return (functional.attention(x, *nodes),)
         options = {"label": t.get("label"), "mean": self.read == "mean", "join": self.join}
-        return functional.forest(x, *nodes, t["leaves"], **options)
+        return functional.forest(x, *nodes, t["leaves"], **options, coarse=self.coarse)
+
+    def select(self, t):
+        return Shortlist(t["select"], t["shortlist"]) if self.listed else t["select"]
 
     def plain(self, t):
         x = Codes(t["x"], t["ranges"]).bits() if self.input == "codes" else t["x"]
         if self.input == "branches":
             return (reference.traverse(x, t["leaves"], mean=self.read == "mean"),)
-        attention = reference.attention(x, t["select"], t["negate"], t["boundary"])
+        select = self.select(t).dense(self.inputs) if self.listed else t["select"]
+        attention = reference.attention(x, select, t["negate"], t["boundary"])
+        if self.has_loss:
+            return (self._loss(t, attention),)
         if self.read == "attention":
             return (attention,)
         out = reference.read(attention, t["leaves"], label=t.get("label"), mean=self.read == "mean")
         return out.sum(1) if self.join else out, attention.exp().sum(0) / max(self.rows, 1)
+
+    def _loss(self, t, attention):
+        def read(leaves, label=None, mean=False, join=True, variance=False):
+            out = reference.read(attention, leaves, label=label, mean=mean)
+            return reference.join(out, variance=variance), attention.exp().mean(0)
+
+        c, target = losses.sharpness(self.read, self.trees, t["progress"]), t.get("target")
+        costs, share = getattr(losses, self.read)(read, t["leaves"], t.get("label", target), c)
+        penalty = BALANCE * (1 - t["progress"]) * losses.imbalance(share)
+        return (costs * t["weight"]).mean() + penalty
 
     def operator(self, t):
         """The operator itself, and its arguments."""
@@ -89,7 +128,15 @@ class Sample:
         gate = (t["x"], t["select"], t["negate"], t["boundary"])
         if self.read == "attention":
             return ops.attention.default, (*gate, t.get("ranges"))
-        rest = (t["leaves"], t.get("ranges"), t.get("label"), mean, self.join, False)
+        rest = (
+            t["leaves"],
+            t.get("ranges"),
+            t.get("label"),
+            mean,
+            self.join,
+            False,
+            t.get("shortlist"),
+        )
         return ops.tree.default, (*gate, *rest)
 
 
@@ -112,6 +159,23 @@ KINDS = [
     ),
     Sample("branches", "logsum"),
     Sample("branches", "mean"),
+]
+
+LISTED = [replace(k, listed=3) for k in KINDS[:12] if k.read != "attention"]
+
+# Each form of a loss, from each kind of input in turn, and every other one through shortlists.
+LOSSES = [
+    Sample(kind, read, inputs=14, trees=trees, outputs=outputs, listed=at % 2 * 5)
+    for at, (kind, read, trees, outputs) in enumerate(
+        [
+            ("beliefs", "classes", 1, 3),
+            ("bits", "classes", 3, 2),
+            ("codes", "classes", 3, 5),
+            ("beliefs", "bits", 1, 2),
+            ("bits", "bits", 3, 1),
+            ("codes", "values", 3, 3),
+        ]
+    )
 ]
 
 # On and past the edges of vectors (4, 8, 16), strips, tiles (512), groups and blocks of tables.
@@ -140,6 +204,13 @@ SAMPLES = [
         for scale, leaves in SCALES
     ),
 ]
+
+
+def resized(kind, **shape):
+    """A shortlist is no longer than the inputs, and a loss has a row."""
+    sample = replace(kind, **shape)
+    rows = max(sample.rows, int(sample.has_loss))
+    return replace(sample, rows=rows, listed=min(sample.listed, sample.inputs))
 
 
 def with_gradients(function, t):

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 
 import treeattn
 from forests import random_forest, rows_and_scores
-from samples import KINDS, Sample, assert_within_contract, with_gradients
+from samples import KINDS, LISTED, LOSSES, Sample, assert_within_contract, with_gradients
 from stages import assorted_networks, case
 from treeattn import functional
 from treeattn.model import Model
+from treeattn.train import capture
 
 
 @pytest.fixture
@@ -32,11 +34,11 @@ def step(sample, t):
     return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + LISTED[::4] + LOSSES, ids=str)
 @pytest.mark.parametrize(("depth", "slots", "scale"), [(4, 5, 1), (3, 9, 40), (7, 2, 1)])
 def test_small_shapes_reach_every_kernel(gpu, kind, depth, slots, scale):
     """These also run under compute-sanitizer."""
-    leaf_scale = 1 if kind.read == "mean" else scale
+    leaf_scale = 1 if kind.read in ("mean", "values") else scale
     sizes = {"rows": 33, "depth": depth, "slots": slots, "trees": 1 if depth > 6 else 2}
     check(replace(kind, scale=scale, leaf_scale=leaf_scale, **sizes), gpu)
 
@@ -54,7 +56,7 @@ def test_small_models_reach_every_stage(gpu, network):
     assert torch.equal(Model(network).to_torch().scores(rows.to(gpu)).cpu(), scores.int())
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + LISTED[::4] + LOSSES, ids=str)
 def test_a_graph_captures_a_step(gpu, kind):
     """Capture fails on any wait for the device, and misses work on another stream."""
     sample = replace(kind, rows=100, depth=4)
@@ -124,3 +126,34 @@ def test_fit_learns_a_function_on_the_device(device):
     treeattn.fit(layer, x, y, steps=300, device=device, progress=False)
     assert layer.leaves.device.type == torch.device(device).type
     assert (layer.harden().predict(x.float().numpy()) == y.numpy()).all()
+
+
+def network(kind):
+    torch.manual_seed(0)
+    if kind == "table":
+        head = treeattn.TreeAttention(48, 2, depth=3, trees=4, leaves="classes", leaf_bits=4)
+        return nn.Sequential(nn.Flatten(), nn.Linear(32, 12), treeattn.Thresholds(12), head), None
+    boxes = treeattn.BoxFilters(2, 2)
+    trees = treeattn.TreeConv1d(boxes.out_channels, 4, 2, noise=0.3)
+    last = treeattn.round_weights(nn.Linear(4, 2), 4)
+    parts = (boxes, trees, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Dropout(0.1), last)
+    return nn.Sequential(nn.BatchNorm1d(2), *parts), nn.functional.cross_entropy
+
+
+@pytest.mark.parametrize("kind", ["table", "signal"])
+def test_fit_replays_graphs_that_do_what_the_steps_would(gpu, kind, monkeypatch):
+    x = torch.randn(301, 2, 16, generator=torch.manual_seed(1))
+    y, replay, replays = (x[:, 0].sum(1) > 0).long(), torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+
+    def fitted():
+        module, loss = network(kind)
+        settings = {"steps": 300, "every": 100, "device": gpu, "progress": False, "polish": False}
+        return treeattn.fit(module, x, y, loss=loss, valid=(x, y), **settings).loss
+
+    captured = fitted()
+    assert len(replays) > 250
+    monkeypatch.setattr(capture, "_WARM_UP", 300)
+    plain = fitted()
+    assert captured[:40] == pytest.approx(plain[:40], abs=2e-3)
+    assert sum(captured[-20:]) / 20 == pytest.approx(sum(plain[-20:]) / 20, abs=0.05)

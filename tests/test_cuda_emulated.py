@@ -11,7 +11,16 @@ from hypothesis import strategies as st
 
 from emulator import KERNELS, Emulator, build
 from forests import assorted_forests, random_forest
-from samples import KINDS, Sample, assert_within_contract, shapes, with_gradients
+from samples import (
+    KINDS,
+    LISTED,
+    LOSSES,
+    Sample,
+    assert_within_contract,
+    resized,
+    shapes,
+    with_gradients,
+)
 from stages import assorted_networks, case
 from treeattn import functional, logic
 from treeattn.codes import Codes
@@ -53,13 +62,15 @@ def check(gpu, sample, dtype=torch.float32):
 
 def saturated(sample, scale):
     """At 40 some rows need the wide range, and at 3,000 all do."""
-    return replace(sample, scale=scale, leaf_scale=1 if sample.read == "mean" else scale)
+    return replace(
+        sample, scale=scale, leaf_scale=1 if sample.read in ("mean", "values") else scale
+    )
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", [*KINDS, *LISTED[::4], *LOSSES], ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: str(shape["rows"]))
 def test_odd_shapes(gpu, kind, shape):
-    check(gpu, replace(kind, **shape))
+    check(gpu, resized(kind, **shape))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -82,21 +93,41 @@ def test_tiled_or_whole_every_order_of_threads_gives_the_same_bits(gpu, kind, sc
 
 
 @given(
-    kind=st.sampled_from(KINDS),
+    kind=st.sampled_from(KINDS + LISTED),
     shape=shapes(rows=140, trees=5, slots=9, scales=[0.1, 3, 20, 300, 3000]),
     hardware=st.fixed_dictionaries(
         {
             "multiprocessors": st.sampled_from([1, 132]),
             "shared_bytes": st.sampled_from([4096, 8192, 48 << 10]),
             "chunk_bytes": st.sampled_from([1, 1 << 17, 1 << 28]),
+            "keeps": st.booleans(),
         }
     ),
 )
 def test_generated_shapes_and_devices(gpu, kind, shape, hardware):
-    check(replace(gpu, **hardware), replace(kind, **shape))
+    check(replace(gpu, **hardware), resized(kind, **shape))
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", LISTED + LOSSES, ids=str)
+@pytest.mark.parametrize("scale", [1, 40])
+def test_a_memo_and_the_order_of_threads_change_no_bit(gpu, kind, scale):
+    sample = saturated(replace(kind, rows=70, depth=3, inputs=20, listed=3 * kind.listed), scale)
+    first = check(replace(gpu, order="forward"), sample)
+    second = check(replace(gpu, order="backward", keeps=True), sample)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_many_slots_read_one_input(gpu):
+    check(gpu, Sample(rows=5, inputs=9, trees=20, depth=4, slots=4, listed=4))
+
+
+@pytest.mark.parametrize("leaf_scale", [0.3, 30])
+@pytest.mark.parametrize("kind", KINDS[:2], ids=str)
+def test_a_coarse_caller_gets_both_halves_where_leaves_are_far_apart(gpu, kind, leaf_scale):
+    check(gpu, replace(kind, coarse=True, rows=40, trees=9, scale=8, leaf_scale=leaf_scale))
+
+
+@pytest.mark.parametrize("kind", KINDS + LISTED[::4] + LOSSES, ids=str)
 def test_a_batch_beyond_the_workspace_runs_in_chunks(gpu, kind):
     check(replace(gpu, chunk_bytes=1), saturated(replace(kind, rows=70, depth=3), 40))
 
@@ -122,9 +153,10 @@ def barriers():
 @pytest.mark.parametrize("barrier", barriers())
 def test_dropping_any_barrier_is_noticed(gpu, barrier):
     sample = replace(LABELLED, rows=130, trees=1, depth=5, slots=1, outputs=9)
+    samples = (sample, saturated(sample, 40), replace(LOSSES[2], rows=130, depth=4))
     with pytest.raises(AssertionError, match="not close"):
-        for scale, order in itertools.product((1, 40), ("forward", "backward")):
-            check(replace(gpu, order=order, dropped_barrier=barrier), saturated(sample, scale))
+        for each, order in itertools.product(samples, ("forward", "backward")):
+            check(replace(gpu, order=order, dropped_barrier=barrier), each)
 
 
 @pytest.mark.parametrize("kind", [KINDS[i] for i in (0, 3, 12)], ids=str)
@@ -176,10 +208,14 @@ def test_nan_stays_in_its_row(gpu, kind, scale):
 
 
 @pytest.mark.parametrize("scale", [1, 300])
-@pytest.mark.parametrize(("name", "rows"), [("label", slice(2, 3)), ("ranges", slice(None))])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("label", slice(2, 3)), ("ranges", slice(None)), ("shortlist", slice(None))]
+)
 @pytest.mark.parametrize("offset", [-300, 1 << 30])
 def test_an_index_out_of_range_gives_nan_and_is_not_followed(gpu, scale, name, rows, offset):
-    sample = saturated(Sample("codes", "label"), scale)
+    sample = saturated(
+        Sample("codes", "label", join=True, trees=3, listed=3 * (name == "shortlist")), scale
+    )
     t = sample.tensors()
     t[name][2] += offset
     out = with_gradients(functools.partial(gpu.native, sample), t)["out"]
@@ -188,10 +224,11 @@ def test_an_index_out_of_range_gives_nan_and_is_not_followed(gpu, scale, name, r
 
 
 @pytest.mark.parametrize("columns", [2, 9])
-def test_the_slope_behind_codes_is_that_of_the_cpu(gpu, columns):
-    sample = Sample("codes", rows=70, inputs=42, trees=3, depth=3)
+@pytest.mark.parametrize("listed", [0, 6])
+def test_the_slope_behind_codes_is_that_of_the_cpu(gpu, columns, listed):
+    sample = Sample("codes", rows=70, inputs=42, trees=3, depth=3, listed=listed)
     t = sample.tensors() | {"position": torch.zeros(70, columns, requires_grad=True)}
-    parameters = [t[name] for name in ("select", "negate", "boundary", "leaves")]
+    parameters = [sample.select(t)] + [t[name] for name in ("negate", "boundary", "leaves")]
     x = Codes(t["x"], t["ranges"], t["position"])
     expected = with_gradients(lambda _: functional.forest(x, *parameters), t)
     native = functools.partial(replace(gpu, chunk_bytes=1).native, sample)

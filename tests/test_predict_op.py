@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import treeattn
 from forests import assorted_forests, random_forest, rows_and_scores
+from treeattn import ops
 from treeattn.model import Model, Task
 from treeattn.ops import native
 
@@ -49,10 +50,10 @@ def test_bad_arguments_and_altered_bytes_are_refused(device):
         ((x, model[:0], 3), "not a treeattn model"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            native.predict(*arguments)
+            ops.call(native.predict, *arguments)
     model[-6] ^= 1
     with pytest.raises(ValueError, match="checksum"):
-        native.predict(x, model, 3)
+        ops.call(native.predict, x, model, 3)
 
 
 def test_the_module_takes_any_leading_dimensions_and_dtype(device):

@@ -1,6 +1,7 @@
 """The rival: the same layer in plain PyTorch, on probabilities, with nothing spent on underflow."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,18 +10,33 @@ from treeattn import Codes, TreeAttention
 from treeattn.nn import losses
 
 
+def compiled(call: Callable) -> Callable:
+    """Each shape gets code of its own, which later calls reuse."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**4
+    return torch.compile(call, fullgraph=True, dynamic=False)
+
+
 class Plain(TreeAttention):
     """Slots come first and rows last, so that every step works on long, contiguous runs."""
 
+    places: Tensor | None = None  # [slots, nodes, S], if it is given shortlists
+    bagged = False  # whether it reads them by `embedding_bag`, or else by indexing
+
     @classmethod
-    def like(cls, layer: TreeAttention) -> "Plain":
+    def like(cls, layer: TreeAttention, listed: int = 0, bagged: bool = False) -> "Plain":
         plain = copy.deepcopy(layer)
-        plain.__class__ = cls
+        plain.__class__, plain.bagged = cls, bagged
         for name in ("select", "negate", "boundary"):
             values = getattr(layer, name).detach().movedim(2, 0)
             shape = (layer.slots, layer.trees * (2**layer.depth - 1), -1)
             setattr(plain, name, nn.Parameter(values.reshape(shape).contiguous().clone()))
+        if listed:
+            logits, plain.places = plain.select.detach().topk(listed)
+            plain.select = nn.Parameter(logits)
         return plain
+
+    def _size(self, progress: float) -> int:
+        return 0
 
     @staticmethod
     def prepared(x: Tensor | Codes) -> Tensor:
@@ -28,11 +44,21 @@ class Plain(TreeAttention):
         bits = x.bits() if isinstance(x, Codes) else x
         return bits if bits.is_floating_point() else bits.float().unsqueeze(-1).expand(-1, -1, 2)
 
+    def selected(self, truth: Tensor) -> Tensor:
+        weights, places = self.select.softmax(-1), self.places
+        if places is None:
+            return weights @ truth.T
+        if not self.bagged:
+            return (weights.unsqueeze(-1) * truth.T.contiguous()[places]).sum(-2)
+        given = {"mode": "sum", "per_sample_weights": weights.flatten(0, 1)}
+        sums = nn.functional.embedding_bag(places.flatten(0, 1), truth.T.contiguous(), **given)
+        return sums.unflatten(0, places.shape[:2])
+
     def mass(self, x: Tensor) -> Tensor:
         """The probability of each leaf, `[T, L, B]`."""
         truth = x[..., 0] if x.stride(-1) == 0 else x[..., 1].exp()
         negate, boundary = self.negate.sigmoid(), self.boundary.sigmoid()
-        slots = torch.addcmul(negate, self.select.softmax(-1) @ truth.T, 1 - 2 * negate)
+        slots = torch.addcmul(negate, self.selected(truth), 1 - 2 * negate)
         *others, (z, b) = zip(slots.unbind(), boundary.unbind(), strict=True)
         right = torch.addcmul(1 - b, z, b)
         for z, b in reversed(others):

@@ -44,12 +44,7 @@ class Shape:
     def trained(self, device: str, steps: int = 2000) -> TreeAttention:
         """A layer at the end of a run, whose logits are saturated."""
         layer, (x, target) = self.layer(device), self.data(256, "certain", device)
-        trainer = Trainer(layer, 1)
-        for step in range(steps):
-            trainer.set_progress(step / steps)
-            trainer.optimizer.zero_grad()
-            layer.loss(x, target).backward()
-            trainer.optimizer.step()
+        Trainer(layer, steps).run(lambda _: layer.loss(x, target), range(steps))
         return layer
 
 
@@ -62,5 +57,6 @@ SHAPES = {
     "shallow": Shape(32, 7, trees=100, depth=2, outputs=2, leaves="classes"),
     "regress": Shape(16, 15, trees=100, depth=3, outputs=1, leaves="values", slots=2),
 }
+WIDE = Shape(5000, 1, trees=16, depth=4, outputs=10, leaves="classes")
 TRAINED = ("table8", "letter")
 DEPTH_12 = Shape(16, 1, trees=1, depth=12, outputs=8, leaves="bits")

@@ -2,11 +2,14 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+
 #include "bindings/checks.h"
 #include "bindings/cuda_call.h"
 #include "kernels/cuda/kernels.h"
 
 namespace treeattn::bindings {
+namespace {
 
 cpu::Threads torch_threads() {
   return {torch::stable::get_num_threads(),
@@ -17,6 +20,7 @@ cpu::Threads torch_threads() {
           }};
 }
 
+// Only memory on the host can be looked at without waiting for a device.
 template <class Real>
 void check_indices(const Problem<Real>& p) {
   for (int64_t i = 0; p.ranges && i < p.inputs; ++i) {
@@ -29,40 +33,41 @@ void check_indices(const Problem<Real>& p) {
     require(0 <= p.label[row] && p.label[row] < p.outputs, "a label must be from 0 to ",
             p.outputs - 1, ", but row ", row, " has ", p.label[row]);
   }
+  uint32_t highest = 0;
+  for (int64_t i = 0, count = p.trees * p.n_nodes() * p.slots * p.listed; i < count; ++i)
+    highest = std::max<uint32_t>(highest, p.shortlist[i]);
+  require(!p.shortlist || highest < p.inputs, "a shortlist must hold inputs from 0 to ",
+          p.inputs - 1, ", but has ", static_cast<int32_t>(highest));
 }
 
-template void check_indices(const Problem<float>&);
-
-namespace {
-
 template <class Real, class Results>
-void run_on_cuda(const Tensor& like, const Problem<Real>& problem, const Results& results) {
+void run_on_cuda(const Tensor& like, const Problem<Real>& problem, const Results& results,
+                 const Memo& memo) {
   const CudaCall call(like);
-  if constexpr (kCudaBuilt) cuda::run(problem, results, call.device());
+  if constexpr (kCudaBuilt) cuda::run(problem, results, call.device(), memo);
 }
 
 }  // namespace
 
 template <class Real>
 void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs,
-         const cpu::Memo& memo) {
-  if (like.is_cuda()) return run_on_cuda(like, problem, outputs);
+         const Memo& memo) {
+  if (like.is_cuda()) return run_on_cuda(like, problem, outputs, memo);
   check_indices(problem);
   cpu::forward(problem, outputs, torch_threads(), memo);
 }
 
 template <class Real>
 void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads,
-         const cpu::Memo& memo) {
-  if (like.is_cuda()) return run_on_cuda(like, problem, grads);
+         const Memo& memo) {
+  if (like.is_cuda()) return run_on_cuda(like, problem, grads, memo);
   check_indices(problem);
   cpu::backward(problem, grads, torch_threads(), memo);
 }
 
-template void run(const Tensor&, const Problem<float>&, const Outputs<float>&, const cpu::Memo&);
-template void run(const Tensor&, const Problem<double>&, const Outputs<double>&, const cpu::Memo&);
-template void run(const Tensor&, const Problem<float>&, const Gradients<float>&, const cpu::Memo&);
-template void run(const Tensor&, const Problem<double>&, const Gradients<double>&,
-                  const cpu::Memo&);
+template void run(const Tensor&, const Problem<float>&, const Outputs<float>&, const Memo&);
+template void run(const Tensor&, const Problem<double>&, const Outputs<double>&, const Memo&);
+template void run(const Tensor&, const Problem<float>&, const Gradients<float>&, const Memo&);
+template void run(const Tensor&, const Problem<double>&, const Gradients<double>&, const Memo&);
 
 }  // namespace treeattn::bindings

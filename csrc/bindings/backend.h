@@ -9,18 +9,12 @@ namespace treeattn::bindings {
 
 using torch::stable::Tensor;
 
-cpu::Threads torch_threads();
-
-// Only memory on the host can be looked at without waiting for a device.
-template <class Real>
-void check_indices(const Problem<Real>& problem);
-
 template <class Real>
 void run(const Tensor& like, const Problem<Real>& problem, const Outputs<Real>& outputs,
-         const cpu::Memo& memo);
+         const Memo& memo);
 
 template <class Real>
 void run(const Tensor& like, const Problem<Real>& problem, const Gradients<Real>& grads,
-         const cpu::Memo& memo);
+         const Memo& memo);
 
 }  // namespace treeattn::bindings

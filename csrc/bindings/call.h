@@ -6,6 +6,7 @@
 
 #include "bindings/backend.h"
 #include "bindings/checks.h"
+#include "kernels/loss.h"
 
 namespace treeattn::bindings {
 
@@ -26,7 +27,7 @@ class Call {
   }
 
   Call& gate(const Tensor& x, const Tensor& select, const Tensor& negate, const Tensor& boundary,
-             const Optional& ranges) {
+             const Optional& ranges, const Optional& shortlist = {}) {
     require(select.dim() == 4 && select.numel() > 0,
             "select must have the shape [T, N, K, X], none of them 0, but has ", Shape::of(select));
     set_trees("select", select.size(0), select.size(1));
@@ -35,6 +36,14 @@ class Call {
     select_ = check("select", select, "[T, N, K, X]", Shape::of(select));
     negate_ = check("negate", negate, "[T, N, K]", {{trees_, nodes_, slots_}});
     boundary_ = check("boundary", boundary, "[T, N, K]", {{trees_, nodes_, slots_}});
+    if (shortlist) {
+      shortlist_ = checked("the shortlist", *shortlist, "of its logits", Shape::of(select),
+                           ScalarType::Int, like_);
+      const int axis = ranges ? 0 : 1;
+      const Tensor& each = ranges ? *ranges : x;
+      inputs_ = columns_ = each.dim() > axis ? each.size(axis) : 0;
+      require(inputs_ > 0, "x must have an input for a shortlist to name");
+    }
     rows_ = x.dim() ? x.size(0) : 0;
     if (ranges) {
       input_ = Input::codes;
@@ -81,15 +90,29 @@ class Call {
     return *this;
   }
 
-  // The output, and the shares where there are both a gate and leaves.
-  std::tuple<Tensor, Optional> forward(const cpu::Memo& memo = {}) const {
+  // The output is then the loss. A target of labels means classes.
+  Call& loss(const Tensor& leaves, const Tensor& target, const Optional& weight,
+             const Optional& progress, bool values, double balance, const Optional& state = {}) {
+    const bool classes = target.scalar_type() == ScalarType::Long;
+    this->leaves(leaves, classes ? target : Optional());
+    kind_ = classes ? Leaf::classes : values ? Leaf::values : Leaf::bits, balance_ = balance;
+    if (!classes) target_ = check("target", target, "[B, V]", {{rows_, outputs_}});
+    if (weight) weight_ = check("weight", *weight, "[B]", {{rows_}});
+    if (progress) progress_ = check("progress", *progress, "of a number", {});
+    const Shape shape{{LossSteps<float>::state_size(problem<float>())}};
+    state_ = state ? check("state", *state, "that forward gave", shape) : empty(shape);
+    return *this;
+  }
+
+  // The output, and then a loss's state, or the shares where there are both a gate and leaves.
+  std::tuple<Tensor, Optional> forward(const Memo& memo = {}) const {
     const Tensor out = empty(out_shape());
-    const Optional share = select_ && leaves_ ? Optional(empty(share_shape())) : std::nullopt;
+    const Optional share = select_ && leaves_ && !state_ ? empty(share_shape()) : Optional();
     with_problem([&](auto problem, auto real) {
       using Real = decltype(real);
       run(like_, problem, Outputs<Real>{pointer<Real>(out), pointer<Real>(share)}, memo);
     });
-    return {out, share};
+    return {out, state_ ? state_ : share};
   }
 
   struct Results {
@@ -105,7 +128,7 @@ class Call {
   };
 
   Results backward(const Tensor& grad_out, const Optional& grad_share, int64_t x_columns,
-                   const cpu::Memo& memo = {}) const {
+                   const Memo& memo = {}) const {
     const Tensor out = check("the output's gradient", grad_out, "of the output", out_shape());
     Optional share;
     if (grad_share) share = check("the shares' gradient", *grad_share, "[T, L]", share_shape());
@@ -116,6 +139,7 @@ class Call {
     return r;
   }
 
+ private:
   Results empty_gradients(int64_t x_columns) const {
     Shape x_shape = Shape::of(*x_);
     const int64_t most = input_ == Input::bits ? 0 : x_shape.sizes[1];
@@ -156,11 +180,15 @@ class Call {
             pointer<Real>(boundary_),
             pointer<Real>(leaves_),
             pointer<int64_t>(label_),
-            variance_};
+            variance_,
+            pointer<int32_t>(shortlist_),
+            shortlist_ ? shortlist_->size(3) : 0,
+            {kind_, static_cast<Real>(balance_), pointer<Real>(progress_), pointer<Real>(target_),
+             pointer<Real>(weight_), pointer<Real>(state_)}};
   }
 
- private:
   Shape out_shape() const {
+    if (state_) return {};
     return join_ ? Shape{{rows_, outputs_}} : Shape{{rows_, trees_, outputs_}};
   }
   Shape share_shape() const { return {{trees_, nodes_ + 1}}; }
@@ -184,7 +212,10 @@ class Call {
   Input input_ = Input::branches;
   bool join_ = false, coarse_ = false, variance_ = false;
   int64_t rows_ = 0, columns_ = 0, inputs_ = 0, trees_ = 0, nodes_ = 0, slots_ = 0, outputs_ = 0;
-  Optional x_, ranges_, select_, negate_, boundary_, leaves_, label_;
+  Optional x_, ranges_, select_, negate_, boundary_, leaves_, label_, shortlist_;
+  Leaf kind_ = Leaf::none;
+  double balance_ = 0;
+  Optional target_, weight_, progress_, state_;
 };
 
 inline Read read_of(bool mean) { return mean ? Read::mean : Read::logsum; }

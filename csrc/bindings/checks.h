@@ -1,10 +1,11 @@
-// Checks of the operators' arguments. Python sees a failure as a ValueError.
+// Checks of the operators' arguments. `call` in python/treeattn/ops.py knows the errors by their
+// messages, as their types do not reach Python in every release of torch.
 #pragma once
 
+#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <new>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -35,11 +36,16 @@ void require(bool holds, const Words&... words) {
   throw std::invalid_argument(message.str());
 }
 
-// Python sees a MemoryError with this message.
-struct OutOfMemory : std::bad_alloc {
-  std::string message;
-  const char* what() const noexcept override { return message.c_str(); }
-};
+template <auto kBoxed>
+void marking_bad_arguments(StableIValue* stack, uint64_t arguments, uint64_t results) {
+  try {
+    kBoxed(stack, arguments, results);
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(std::string("treeattn got a bad argument: ") + error.what());
+  }
+}
+
+#define TREEATTN_BOX(function) marking_bad_arguments<TORCH_BOX(function)>
 
 // An empty tensor on the device of `like`. The stable ABI does not say why a call failed, but with
 // sound arguments only memory can be lacking.
@@ -50,9 +56,7 @@ inline Tensor allocate(const Tensor& like, const Shape& shape, ScalarType dtype)
     std::ostringstream message;
     message << (like.is_cuda() ? "CUDA" : "CPU") << " out of memory: treeattn could not allocate "
             << shape << " of " << dtype << "; use fewer rows at a time, or a smaller layer";
-    OutOfMemory error;
-    error.message = message.str();
-    throw error;
+    throw std::runtime_error(message.str());
   }
 }
 

@@ -90,7 +90,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(treeattn, m) {
   m.def("predict(Tensor x, Tensor model, int outputs) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) { m.impl("predict", TORCH_BOX(&predict)); }
-STABLE_TORCH_LIBRARY_IMPL(treeattn, CUDA, m) { m.impl("predict", TORCH_BOX(&predict)); }
+STABLE_TORCH_LIBRARY_IMPL(treeattn, CPU, m) { m.impl("predict", TREEATTN_BOX(&predict)); }
+STABLE_TORCH_LIBRARY_IMPL(treeattn, CUDA, m) { m.impl("predict", TREEATTN_BOX(&predict)); }
 
 }  // namespace treeattn::bindings

@@ -9,9 +9,9 @@ namespace {
 
 std::tuple<Tensor, Tensor> tree(Tensor x, Tensor select, Tensor negate, Tensor boundary,
                                 Tensor leaves, Optional ranges, Optional label, bool mean,
-                                bool join, bool coarse) {
+                                bool join, bool coarse, Optional shortlist) {
   const auto [out, share] = Call(read_of(mean), "select", select)
-                                .gate(x, select, negate, boundary, ranges)
+                                .gate(x, select, negate, boundary, ranges, shortlist)
                                 .leaves(leaves, label, join, coarse)
                                 .forward();
   return {out, *share};
@@ -20,9 +20,9 @@ std::tuple<Tensor, Tensor> tree(Tensor x, Tensor select, Tensor negate, Tensor b
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> tree_backward(
     Tensor grad_out, Optional grad_share, int64_t x_columns, Tensor x, Tensor select, Tensor negate,
     Tensor boundary, Tensor leaves, Optional ranges, Optional label, bool mean, bool join,
-    bool coarse) {
+    bool coarse, Optional shortlist) {
   const auto r = Call(read_of(mean), "select", select)
-                     .gate(x, select, negate, boundary, ranges)
+                     .gate(x, select, negate, boundary, ranges, shortlist)
                      .leaves(leaves, label, join, coarse)
                      .backward(grad_out, grad_share, x_columns);
   return {r.x, *r.select, *r.negate, *r.boundary, *r.leaves};
@@ -58,12 +58,12 @@ std::tuple<Tensor, Tensor> traverse_backward(Tensor grad_out, int64_t x_columns,
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& m) {
-  m.impl("tree", TORCH_BOX(&tree));
-  m.impl("tree_backward", TORCH_BOX(&tree_backward));
-  m.impl("attention", TORCH_BOX(&attention));
-  m.impl("attention_backward", TORCH_BOX(&attention_backward));
-  m.impl("traverse", TORCH_BOX(&traverse));
-  m.impl("traverse_backward", TORCH_BOX(&traverse_backward));
+  m.impl("tree", TREEATTN_BOX(&tree));
+  m.impl("tree_backward", TREEATTN_BOX(&tree_backward));
+  m.impl("attention", TREEATTN_BOX(&attention));
+  m.impl("attention_backward", TREEATTN_BOX(&attention_backward));
+  m.impl("traverse", TREEATTN_BOX(&traverse));
+  m.impl("traverse_backward", TREEATTN_BOX(&traverse_backward));
 }
 
 }  // namespace
@@ -72,11 +72,11 @@ STABLE_TORCH_LIBRARY(treeattn, m) {
   m.def(
       "tree(Tensor x, Tensor select, Tensor negate, Tensor boundary, Tensor leaves, "
       "Tensor? ranges=None, Tensor? label=None, bool mean=False, bool join=False, "
-      "bool coarse=False) -> (Tensor, Tensor)");
+      "bool coarse=False, Tensor? shortlist=None) -> (Tensor, Tensor)");
   m.def(
       "tree_backward(Tensor grad_out, Tensor? grad_share, int x_columns, Tensor x, "
       "Tensor select, Tensor negate, Tensor boundary, Tensor leaves, Tensor? ranges, "
-      "Tensor? label, bool mean, bool join, bool coarse) "
+      "Tensor? label, bool mean, bool join, bool coarse, Tensor? shortlist=None) "
       "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "attention(Tensor x, Tensor select, Tensor negate, Tensor boundary, Tensor? ranges=None) "

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "simd/inline.h"
 
@@ -24,6 +25,19 @@ enum class Read {
   attention,  // out_l = attention_l; there are no leaves, and V = L
 };
 
+enum class Leaf { none, classes, bits, values };
+
+// With a `kind`, a problem has a layer's own leaves, and its output is the layer's loss.
+template <class Real>
+struct Loss {
+  Leaf kind;
+  Real balance;          // the weight of the penalty on uneven shares, before it fades
+  const Real* progress;  // only in a forward pass
+  const Real* target;    // [B, V]; classes have the problem's labels instead
+  const Real* weight;    // [B], or null
+  Real* state;           // that the forward pass leaves for the backward pass
+};
+
 template <class Real>
 struct Problem {
   Input input;
@@ -41,9 +55,22 @@ struct Problem {
   const Real* leaves;     // [T, L, V]
   const int64_t* label;   // [B], or null
 
-  // Only on the CPU, for a joined mean: each tree's out_{V/2 + j} is less the square of its out_j.
+  // For a joined mean: each tree's out_{V/2 + j} is less the square of its out_j.
   bool variance = false;
 
+  // [T, N, K, S]: the only inputs that each slot weighs. `select` then has this shape too.
+  const int32_t* shortlist = nullptr;
+  int64_t listed = 0;
+
+  Loss<Real> loss{};
+
+  TREEATTN_INLINE int64_t n_choices() const { return shortlist ? listed : inputs; }
+  // Whether input i + 1 is the threshold above input i on the same column.
+  TREEATTN_INLINE bool ascends(int64_t i) const {
+    if (i < 0 || i + 1 >= inputs) return false;
+    const int32_t *below = ranges + 3 * i, *above = below + 3;
+    return below[0] == above[0] && below[1] < above[1] && below[2] == 255 && above[2] == 255;
+  }
   TREEATTN_INLINE int64_t n_leaves() const { return int64_t{1} << depth; }
   TREEATTN_INLINE int64_t n_nodes() const { return n_leaves() - 1; }
   // Where a row's V outputs for a tree start, in the output and in its gradient.
@@ -75,6 +102,14 @@ struct Gradients {
   Real* negate;
   Real* boundary;
   Real* leaves;
+};
+
+// What a forward pass may leave for the backward pass of the same problem, to save it work.
+// Forward keeps nothing without `allocate`, and backward recomputes whatever is not there.
+struct Memo {
+  std::function<void*(int64_t bytes)> allocate;  // aligned to 64 bytes
+  void* data = nullptr;
+  int64_t bytes = 0;
 };
 
 // Below this, a sum of products of probabilities may have lost terms to underflow.

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _SUBMODULES = ("functional", "logic", "ops", "reference")
 _HOMES = {
     "Codes": "treeattn.codes",
+    "Shortlist": "treeattn.codes",
     "Thresholds": "treeattn.nn.thresholds",
     "TreeAttention": "treeattn.nn.tree_attention",
     "TreeConv1d": "treeattn.nn.tree_conv",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from treeattn import reference as reference
     from treeattn.boolean.fit import fit_function as fit_function
     from treeattn.codes import Codes as Codes
+    from treeattn.codes import Shortlist as Shortlist
     from treeattn.conversion.convert import convert as convert
     from treeattn.hardening.modules import harden_network as harden_network
     from treeattn.hardening.network import harden as harden

@@ -1,4 +1,4 @@
-"""Certain inputs in their compact form: one byte for each column."""
+"""Compact forms: of certain inputs, one byte for each column; of selections, a few inputs each."""
 
 from typing import NamedTuple
 
@@ -26,3 +26,15 @@ class Codes(NamedTuple):
         column, low, high = self.ranges.unbind(-1)
         codes = self.codes.to(torch.int32)[..., column]
         return (low <= codes) & (codes <= high)
+
+
+class Shortlist(NamedTuple):
+    """Stands for `select`, where each slot weighs only S inputs."""
+
+    logits: Tensor  # [T, N, K, S]
+    inputs: Tensor  # int32 [T, N, K, S], distinct within a slot
+
+    def dense(self, count: int) -> Tensor:
+        """The same selections as logits `[T, N, K, count]`."""
+        never = self.logits.new_full((*self.logits.shape[:-1], count), -torch.inf)
+        return never.scatter(-1, self.inputs.long(), self.logits)

@@ -2,7 +2,7 @@
 
 `x` is beliefs `[..., X, 2]`, bool `[..., X]` or `Codes`. `select` is `[T, N, K, X]`, and `negate`
 and `boundary` are logits `[T, N, K]`. Beliefs and selections are renormalised, so logits serve as
-well as log-probabilities.
+well as log-probabilities. `tree` and `forest` also take a `Shortlist` as `select`.
 """
 
 from typing import Any
@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from treeattn import ops, reference
-from treeattn.codes import Codes
+from treeattn.codes import Codes, Shortlist
 
 Input = Tensor | Codes
+Select = Tensor | Shortlist
 
 
 def tree(
     x: Input,
-    select: Tensor,
+    select: Select,
     negate: Tensor,
     boundary: Tensor,
     leaves: Tensor,
@@ -31,7 +32,7 @@ def tree(
 
 def forest(
     x: Input,
-    select: Tensor,
+    select: Select,
     negate: Tensor,
     boundary: Tensor,
     leaves: Tensor,
@@ -51,18 +52,21 @@ def forest(
     output e^-10 below its highest leaf may then be off by 0.01.
     """
     carrier, rows, ranges, leading = _flatten(x, select)
+    logits, shortlist = _parts(select)
     label = label if label is None or label.dim() == 1 else label.reshape(-1)
     if variance and not (mean and join and leaves.shape[-1] % 2 == 0):
         raise ValueError("variance needs mean, join, and leaves of values and then their squares")
-    arguments = (carrier, rows, select, negate, boundary, leaves, ranges, label, mean)
-    if is_eager_on_cpu(select):
-        keep = torch.is_grad_enabled()
-        out, share = _apply("eager_tree", *arguments, join, coarse, variance, keep)
-    elif _is_native(select):
-        out, share = _apply("tree", *arguments, join and not variance, coarse)
+    arguments = (carrier, rows, logits, negate, boundary, leaves, ranges)
+    if is_eager(logits):
+        switches = (mean, join, coarse, variance, torch.is_grad_enabled())
+        out, share = _apply("eager_tree", *arguments, shortlist, label, *switches)
+    elif _is_native(logits):
+        joined = join and not variance
+        out, share = _apply("tree", *arguments, label, mean, joined, coarse, shortlist)
         out = reference.join(out, variance=True) if variance else out
     else:
-        weights = attention(x, select, negate, boundary).reshape(-1, *leaves.shape[:2])
+        dense = select.dense(_count(x)) if isinstance(select, Shortlist) else select
+        weights = attention(x, dense, negate, boundary).reshape(-1, *leaves.shape[:2])
         out = reference.read(weights, leaves, label=label, mean=mean)
         out, share = reference.join(out, variance=variance) if join else out, weights.exp().mean(0)
     return _unflatten(out, leading), share
@@ -91,30 +95,32 @@ def traverse(branches: Tensor, leaves: Tensor, *, mean: bool = False) -> Tensor:
 
 def fused_loss(
     x: Input,
-    trees: tuple[Tensor, Tensor, Tensor, Tensor],
+    trees: tuple[Select, Tensor, Tensor, Tensor],
     target: Tensor,
     weight: Tensor | None,
+    progress: Tensor,
     values: bool,
-    sharpness: float,
     balance: float,
 ) -> Tensor:
-    """The mean of one of `nn.losses`, plus `balance` times the imbalance, in one native call.
+    """The mean of one of `nn.losses`, plus the fading imbalance times `balance`, in one eager call.
 
-    `trees` is select, negate, boundary and leaves, in float32 and eager on the CPU. Labels as the
-    target mean classes.
+    `trees` is select, negate, boundary and leaves. Labels as the target mean classes.
     """
     carrier, rows, ranges, leading = _flatten(x, trees[0])
-    weight = None if weight is None else _rows(weight.float(), leading)
-    arguments = (carrier, rows, *trees, ranges, _rows(target, leading), weight)
-    return _apply("eager_loss", *arguments, values, sharpness, balance, torch.is_grad_enabled())
+    logits, shortlist = _parts(trees[0])
+    weight = None if weight is None else _rows(weight.to(progress.dtype), leading)
+    arguments = (carrier, rows, logits, *trees[1:], ranges, shortlist, _rows(target, leading))
+    return _apply(
+        "eager_loss", *arguments, weight, progress, values, balance, torch.is_grad_enabled()
+    )
 
 
-def is_eager_on_cpu(tensor: Tensor) -> bool:
-    """Whether a call on this tensor is simply run, and not traced or transformed."""
+def is_eager(tensor: Tensor) -> bool:
+    """Whether a call on this tensor is simply run by the kernels, and not traced or transformed."""
     return (
         not torch.compiler.is_compiling()
         and type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.is_cuda)
         and not torch._C._are_functorch_transforms_active()
     )
 
@@ -149,6 +155,17 @@ def leading_shape(x: Input) -> torch.Size:
     return x.shape[:-2] if x.is_floating_point() else x.shape[:-1]
 
 
+def _count(x: Input) -> int:
+    """Of its inputs."""
+    if isinstance(x, Codes):
+        return len(x.ranges)
+    return x.shape[-2] if x.is_floating_point() else x.shape[-1]
+
+
+def _parts(select: Select) -> tuple[Tensor, Tensor | None]:
+    return select if isinstance(select, Shortlist) else (select, None)
+
+
 def _is_native(parameter: Tensor) -> bool:
     return parameter.device.type in ("cpu", "cuda", "meta")
 
@@ -174,9 +191,10 @@ def _needs_gradient(arguments: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _flatten(x: Input, select: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, torch.Size]:
+def _flatten(x: Input, select: Select) -> tuple[Tensor | None, Tensor, Tensor | None, torch.Size]:
     """What takes x's gradient, x with one leading dimension, its ranges, and its leading shape."""
-    check_input(x, select.shape[-1], select.device)
+    logits, shortlist = _parts(select)
+    check_input(x, logits.shape[-1] if shortlist is None else _count(x), logits.device)
     leading = leading_shape(x)
     if isinstance(x, Codes):
         position = None if x.position is None else _rows(x.position, leading)

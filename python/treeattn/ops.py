@@ -15,6 +15,8 @@ from treeattn import _C, _engine
 
 native = torch.ops.treeattn
 
+_BAD_ARGUMENT = "treeattn got a bad argument: "
+
 
 @cache
 def keep_freed_memory() -> None:
@@ -51,11 +53,15 @@ def missing_for_cuda() -> str | None:
 
 
 def call(operator: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs native code. Torch's own error cannot cross its stable ABI, so it is made here."""
+    """Runs native code. An error's type cannot cross torch's stable ABI, so it is made here."""
     try:
         return operator(*arguments)
-    except MemoryError as error:
-        raise torch.OutOfMemoryError(str(error)) from None
+    except (RuntimeError, ValueError) as error:
+        if str(error).startswith(_BAD_ARGUMENT):
+            raise ValueError(str(error).removeprefix(_BAD_ARGUMENT)) from None
+        if "out of memory: treeattn" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
 
 
 def require_device(device: torch.device | str) -> torch.device:
@@ -78,6 +84,7 @@ def _tree_fake(
     mean: bool = False,
     join: bool = False,
     coarse: bool = False,
+    shortlist: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     trees, count, outputs = leaves.shape
     shape = (x.shape[0], outputs) if join else (x.shape[0], trees, outputs)
@@ -106,9 +113,13 @@ def _gradients_fake(x_columns: int, x: Tensor, *arguments: Any) -> tuple[Tensor,
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    """Every operator takes its tensors first and its switches last."""
-    ctx.switches = tuple(a for a in inputs if isinstance(a, bool))
-    ctx.save_for_backward(*inputs[: len(inputs) - len(ctx.switches)])
+    _keep(ctx, *inputs)
+
+
+def _keep(ctx: Any, *arguments: Any) -> None:
+    """Those of the backward operator that follow `x_columns`."""
+    ctx.switches = {at: a for at, a in enumerate(arguments) if isinstance(a, bool)}
+    ctx.save_for_backward(*(None if isinstance(a, bool) else a for a in arguments))
 
 
 def _no_second_gradient(*_: Any) -> NoReturn:
@@ -143,9 +154,9 @@ def _backward(name: str) -> Callable[..., tuple[Tensor | None, ...]]:
     operator = getattr(native, f"{name}_backward").default
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, *others = ctx.saved_tensors
+        x, *others = (ctx.switches.get(at, a) for at, a in enumerate(ctx.saved_tensors))
         columns = getattr(ctx, "x_columns", x.shape[1]) if ctx.needs_input_grad[0] else 0
-        arguments = (*grads, int(columns), x, *others, *ctx.switches)
+        arguments = (*grads, int(columns), x, *others)
         recorded = torch.is_grad_enabled()
         grad_x, *rest = (
             call(_Gradients.apply, operator, *arguments) if recorded else call(operator, *arguments)
@@ -194,7 +205,7 @@ def _function(name: str) -> Any:
 
 
 class _EagerTree(torch.autograd.Function):
-    """`tree` for calls on the CPU that are not traced, where it takes less work.
+    """`tree` for calls that are not traced, where it takes less work.
 
     Forward leaves a memo of the select stage for backward. Its size depends on the machine, so it
     cannot be part of a traced graph.
@@ -206,12 +217,12 @@ class _EagerTree(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Any:
         *tensors, mean, join, coarse, variance, keep = arguments
-        ctx.switches = (mean, join, coarse, variance)
+        switches = (mean, join, coarse, variance)
         ctx.x_columns = 0 if carrier is None else carrier.shape[1]
         if keep := keep and any(ctx.needs_input_grad):
             keep_freed_memory()
-        out, share, memo = native._eager_tree.default(*tensors, *ctx.switches, keep)
-        ctx.save_for_backward(*tensors, memo)
+        out, share, memo = native._eager_tree.default(*tensors, *switches, keep)
+        _keep(ctx, *tensors, memo, *switches)
         return out, share
 
 
@@ -223,13 +234,12 @@ class _EagerLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, carrier: Tensor | None, *arguments: Any) -> Tensor:
-        *tensors, weight, values, sharpness, balance, keep = arguments
-        ctx.switches = (values, sharpness)
+        *tensors, _weight, _progress, values, _balance, keep = arguments
         ctx.x_columns = 0 if carrier is None else carrier.shape[1]
         if keep := keep and any(ctx.needs_input_grad):
             keep_freed_memory()
-        loss, *kept = native._eager_loss.default(*tensors, weight, *ctx.switches, balance, keep)
-        ctx.save_for_backward(*tensors, *kept)
+        loss, *kept = native._eager_loss.default(*arguments[:-1], keep)
+        _keep(ctx, *tensors, *kept, values)
         return loss
 
 

@@ -93,6 +93,10 @@ inline unsigned atomicOr(unsigned* word, unsigned bits) {
   return old;
 }
 
+inline unsigned atomicAdd(unsigned* word, unsigned more) { return (*word += more) - more; }
+inline void __threadfence() {}
+
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int __ffs(int word) { return __builtin_ffs(word); }
 inline int __clz(int word) { return word == 0 ? 32 : __builtin_clz(word); }

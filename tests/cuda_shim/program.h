@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/args.h"
 #include "kernels/cuda/device.h"
 
 class Program {
@@ -35,6 +36,15 @@ class Program {
     std::vector<char>& bytes = files_[name] = std::vector<char>(file.tellg());
     file.seekg(0).read(bytes.data(), bytes.size());
     return reinterpret_cast<T*>(bytes.data());
+  }
+
+  // A forward pass makes the file `memo`, and a backward pass finds it.
+  treeattn::Memo memo() {
+    if (!number("keeps")) return {};
+    if (void* data = array<void>("memo")) return {{}, data, int64_t(files_["memo"].size())};
+    if (number("backward")) return {};
+    return {
+        [this](int64_t bytes) { return (files_["memo"] = std::vector<char>(bytes, -1)).data(); }};
   }
 
   treeattn::cuda::Device device() const {

@@ -24,8 +24,15 @@ void train(Program& in) {
   p.boundary = in.array<Real>("boundary");
   p.leaves = in.array<Real>("leaves");
   p.label = in.array<int64_t>("label");
+  p.coarse = in.number("coarse");
+  p.shortlist = in.array<int32_t>("shortlist");
+  p.listed = in.number("listed");
+  p.loss = {Leaf(in.number("loss")),    Real(0.1),
+            in.array<Real>("progress"), in.array<Real>("target"),
+            in.array<Real>("weight"),   in.array<Real>("state")};
   if (!in.number("backward")) {
-    return cuda::run(p, Outputs<Real>{in.array<Real>("out"), in.array<Real>("share")}, in.device());
+    return cuda::run(p, Outputs<Real>{in.array<Real>("out"), in.array<Real>("share")}, in.device(),
+                     in.memo());
   }
   Gradients<Real> grad{};
   grad.out = in.array<Real>("grad_out");
@@ -36,7 +43,7 @@ void train(Program& in) {
   grad.negate = in.array<Real>("grad_negate");
   grad.boundary = in.array<Real>("grad_boundary");
   grad.leaves = in.array<Real>("grad_leaves");
-  cuda::run(p, grad, in.device());
+  cuda::run(p, grad, in.device(), in.memo());
 }
 
 int main(int argc, char** argv) {

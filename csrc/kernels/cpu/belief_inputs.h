@@ -25,6 +25,23 @@ TREEATTN_INLINE Belief<Band> beliefs_at(const Problem<Real>& p, int64_t row, int
   }));
 }
 
+// From the gradient of the truth of a row's inputs, adds to that of their two logits.
+TREEATTN_INLINE void add_belief_gradients(const Problem<Real>& p, int64_t row, const Vec* of_truth,
+                                          Real* to) {
+  const int64_t length = 2 * p.inputs, vectors = ceil_div(p.inputs, kLanes);
+  for (int64_t v = 0; v < vectors; v += kBand) {
+    const Belief<Band> x = beliefs_at(p, row, v);
+#pragma GCC unroll 4
+    for (int q = 0; q < kBand; ++q) {
+      if (v + q >= vectors) break;
+      const int64_t i = 2 * kLanes * (v + q);
+      const Vec logit = of_truth[v + q] * x.no.at[q] * x.yes.at[q];
+      add_to(to + i, shuffle<Zip<0>>(-logit, logit), length - i);
+      add_to(to + i + kLanes, shuffle<Zip<1>>(-logit, logit), length - i - kLanes);
+    }
+  }
+}
+
 class BeliefGradient final : public InputGradient {
  public:
   BeliefGradient(const Problem<Real>& p, const Tiling& tiling, Range tiles, Real* grad_x)
@@ -65,22 +82,8 @@ class BeliefGradient final : public InputGradient {
   }
 
   void finish() override {
-    const int64_t length = 2 * p_.inputs;
-    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
-      const Vec* sums = sums_[row - rows_.begin];
-      Real* to = grad_x_ + row * length;
-      for (int64_t v = 0; v < vectors_; v += kBand) {
-        const Belief<Band> x = beliefs_at(p_, row, v);
-#pragma GCC unroll 4
-        for (int q = 0; q < kBand; ++q) {
-          if (v + q >= vectors_) break;
-          const int64_t i = 2 * kLanes * (v + q);
-          const Vec logit = sums[v + q] * x.no.at[q] * x.yes.at[q];
-          add_to(to + i, shuffle<Zip<0>>(-logit, logit), length - i);
-          add_to(to + i + kLanes, shuffle<Zip<1>>(-logit, logit), length - i - kLanes);
-        }
-      }
-    }
+    for (int64_t row = rows_.begin; row < rows_.end; ++row)
+      add_belief_gradients(p_, row, sums_[row - rows_.begin], grad_x_ + row * 2 * p_.inputs);
   }
 
  private:

@@ -1,5 +1,6 @@
 // The negate and compare steps for one vector of nodes, with nodes in the lanes. Branches have rows
-// in the lanes, so each square of rows and nodes is transposed on its way.
+// in the lanes, so each square of rows and nodes is transposed on its way. `backward` also serves
+// one node with rows in the lanes, for which a vector counts as a row.
 #pragma once
 
 #include "kernels/cpu/gate_stage.h"
@@ -18,8 +19,8 @@ struct SlotLines {
 
 class Chains {
  public:
-  Chains(const SoftSlot<Vec>* slots, int count, int64_t first_node, const Tile& tile)
-      : slots_(slots), last_(count - 1), first_node_(first_node), rows_(tile.padded_rows()) {}
+  Chains(const SoftSlot<Vec>* slots, int count, int64_t rows, int64_t first_node = 0)
+      : slots_(slots), last_(count - 1), first_node_(first_node), rows_(rows) {}
 
   void forward(SlotLines yes, const Branches& branches) const {
     const SoftSlot<Vec> last = in_registers(slots_[last_]);
@@ -53,8 +54,9 @@ class Chains {
   }
 
   // `compare_backward` with each false half written as one minus the true. `grad_y` may be `yes`.
-  void backward(SlotLines yes, const Branches& grad_branches, SlotLines grad_y,
-                Moments<Vec>* moments) const {
+  // `get(row, count, to)` gives the gradients of the verdicts.
+  template <class Get>
+  void backward(SlotLines yes, Get get, SlotLines grad_y, Moments<Vec>* moments) const {
     // The sums of the gradient alone, and times y, rest, or both.
     struct Sums {
       Vec alone, y, rest, both;
@@ -63,7 +65,7 @@ class Chains {
     Vec rest[kMaxSlots][kStrip], grad[kStrip];
     for (int64_t r = 0; r < rows_; r += kStrip) {
       const int count = std::min<int64_t>(kStrip, rows_ - r);
-      get(grad_branches, r, count, grad);
+      get(r, count, grad);
       for (int k = last_; k > 0; --k) {
         const SoftSlot<Vec> slot = in_registers(slots_[k]);
         const Vec* y = yes[k] + r;
@@ -104,7 +106,8 @@ class Chains {
     }
   }
 
-  void backward(SlotLines no, SlotLines yes, const Branches& grad_branches, SlotLines grad_y,
+  template <class Get>
+  void backward(SlotLines no, SlotLines yes, Get get, SlotLines grad_y,
                 Moments<Vec>* moments) const {
     Vec rest_no[kMaxSlots][kStrip], rest_yes[kMaxSlots][kStrip], grad[kStrip];
     Moments<Vec> sums[kMaxSlots];
@@ -113,7 +116,7 @@ class Chains {
     std::fill_n(rest_yes[last_], kStrip, splat(1));
     for (int64_t r = 0; r < rows_; r += kStrip) {
       const int count = std::min<int64_t>(kStrip, rows_ - r);
-      get(grad_branches, r, count, grad);
+      get(r, count, grad);
       for (int k = last_; k > 0; --k) {
         const SoftSlot<Vec> slot = in_registers(slots_[k]);
         const Vec *y_no = no[k] + r, *y_yes = yes[k] + r;
@@ -168,11 +171,6 @@ class Chains {
     transpose(rows);
 #pragma GCC unroll 16
     for (int j = 0; j < kLanes; ++j) to[j * stride] = rows[j];
-  }
-
-  TREEATTN_INLINE void get(const Branches& grad, int64_t row, int count, Vec* to) const {
-    const Real* from = reals(grad.right(first_node_)) + row;
-    rows_to_lanes(strided(from, grad.node_stride() * kLanes), kLanes, count, to, 1);
   }
 
   const SoftSlot<Vec>* slots_;

@@ -18,19 +18,28 @@ struct Probabilities {
   std::vector<double> plain;
 };
 
+// A slot's choices, and the input of each.
+struct Choices {
+  int64_t count;
+  const int32_t* shortlist;
+
+  int64_t operator[](int64_t j) const { return shortlist ? shortlist[j] : j; }
+};
+
 template <class N>
-Belief<N> select(const N* s, const N* no, const N* yes, int64_t inputs) {
+Belief<N> select(const N* s, const N* no, const N* yes, Choices of) {
   Belief<N> y{};
-  for (int64_t i = 0; i < inputs; ++i) y = {y.no + s[i] * no[i], y.yes + s[i] * yes[i]};
+  for (int64_t j = 0; j < of.count; ++j) y = {y.no + s[j] * no[of[j]], y.yes + s[j] * yes[of[j]]};
   return y;
 }
 
 template <class N>
-void select_backward(const N* s, const N* no, const N* yes, int64_t inputs, const Belief<N>& y,
+void select_backward(const N* s, const N* no, const N* yes, Choices of, const Belief<N>& y,
                      const N& grad, double* grad_logits, double* grad_x) {
-  for (int64_t i = 0; i < inputs; ++i) {
-    const N weight = grad * s[i];
-    grad_logits[i] += static_cast<double>(weight * (yes[i] * y.no - no[i] * y.yes));
+  for (int64_t j = 0; j < of.count; ++j) {
+    const int64_t i = of[j];
+    const N weight = grad * s[j];
+    grad_logits[j] += static_cast<double>(weight * (yes[i] * y.no - no[i] * y.yes));
     grad_x[i] += static_cast<double>(weight * no[i] * yes[i]);
   }
 }
@@ -42,7 +51,8 @@ class WideGate {
       : p_(p),
         count_(p.n_nodes() * p.slots),
         first_(tree * count_),
-        selection_(count_ * p.inputs),
+        width_(p.n_choices()),
+        selection_(count_ * width_),
         no_(p.inputs),
         yes_(p.inputs),
         y_(count_),
@@ -51,13 +61,13 @@ class WideGate {
     for (int64_t s = 0; s < count_; ++s) {
       slots_.push_back(
           make_slot(wide_belief(p.negate[first_ + s]), wide_belief(p.boundary[first_ + s])));
-      const Real* logits = p.select + (first_ + s) * p.inputs;
-      const double top = *std::max_element(logits, logits + p.inputs);
-      Wide* weights = &selection_.wide[s * p.inputs];
+      const Real* logits = p.select + (first_ + s) * width_;
+      const double top = *std::max_element(logits, logits + width_);
+      Wide* weights = &selection_.wide[s * width_];
       Wide total;
-      for (int64_t i = 0; i < p.inputs; ++i)
+      for (int64_t i = 0; i < width_; ++i)
         total = total + (weights[i] = Wide::from_log(logits[i] - top));
-      for (int64_t i = 0; i < p.inputs; ++i) selection_.set(s * p.inputs + i, weights[i] / total);
+      for (int64_t i = 0; i < width_; ++i) selection_.set(s * width_ + i, weights[i] / total);
     }
   }
 
@@ -67,12 +77,12 @@ class WideGate {
       no_.set(i, x.no), yes_.set(i, x.yes);
     }
     for (int64_t s = count_ - 1; s >= 0; --s) {
-      const int64_t at = s * p_.inputs;
+      const int64_t at = s * width_;
       const Belief<double> y =
-          select(&selection_.plain[at], no_.plain.data(), yes_.plain.data(), p_.inputs);
+          select(&selection_.plain[at], no_.plain.data(), yes_.plain.data(), choices(s));
       y_[s] = is_plain(y)
                   ? Belief<Wide>{Wide::of(y.no), Wide::of(y.yes)}
-                  : select(&selection_.wide[at], no_.wide.data(), yes_.wide.data(), p_.inputs);
+                  : select(&selection_.wide[at], no_.wide.data(), yes_.wide.data(), choices(s));
       Belief<Wide>& verdict = branches[s / p_.slots];
       rest_[s] = (s + 1) % p_.slots ? verdict : Belief<Wide>{{}, kOne};
       verdict = compare(slots_[s], y_[s], rest_[s]);
@@ -81,17 +91,17 @@ class WideGate {
 
   void backward(int64_t row, std::vector<Wide>& grad_right, const Gradients<Real>& grads) {
     std::vector<double> grad_x(p_.inputs);
-    grad_logits_.resize(count_ * p_.inputs);
+    grad_logits_.resize(count_ * width_);
     for (int64_t s = 0; s < count_; ++s) {
-      const int64_t at = s * p_.inputs;
+      const int64_t at = s * width_;
       const Wide grad =
           compare_backward(slots_[s], y_[s], rest_[s], grad_right[s / p_.slots], moments_[s]);
       const Belief<double> y{static_cast<double>(y_[s].no), static_cast<double>(y_[s].yes)};
       if (is_plain(y) && grad.exponent <= 1) {
-        select_backward(&selection_.plain[at], no_.plain.data(), yes_.plain.data(), p_.inputs, y,
+        select_backward(&selection_.plain[at], no_.plain.data(), yes_.plain.data(), choices(s), y,
                         static_cast<double>(grad), &grad_logits_[at], grad_x.data());
       } else {
-        select_backward(&selection_.wide[at], no_.wide.data(), yes_.wide.data(), p_.inputs, y_[s],
+        select_backward(&selection_.wide[at], no_.wide.data(), yes_.wide.data(), choices(s), y_[s],
                         grad, &grad_logits_[at], grad_x.data());
       }
     }
@@ -108,10 +118,14 @@ class WideGate {
           static_cast<double>(boundary_logit_gradient(slots_[s], moments_[s]));
     }
     for (size_t i = 0; i < grad_logits_.size(); ++i)
-      grads.select[first_ * p_.inputs + i] += grad_logits_[i];
+      grads.select[first_ * width_ + i] += grad_logits_[i];
   }
 
  private:
+  Choices choices(int64_t s) const {
+    return {width_, p_.shortlist ? p_.shortlist + (first_ + s) * width_ : nullptr};
+  }
+
   static bool is_plain(const Belief<double>& y) { return std::min(y.no, y.yes) > 1e-200; }
 
   Belief<Wide> input(int64_t row, int64_t i) const {
@@ -127,6 +141,7 @@ class WideGate {
 
   const Problem<Real>& p_;
   const int64_t count_, first_;  // of the tree's slots
+  const int64_t width_;
   Probabilities selection_, no_, yes_;
   std::vector<SoftSlot<Wide>> slots_;
   std::vector<Belief<Wide>> y_, rest_;

@@ -76,8 +76,12 @@ class Gate final : public GateStage {
   void backward(const Tile& tile) override {
     const Plane grad_y = row_scratch(both ? grad_y_ : own_yes_);
     for (int64_t n = 0, v = 0; n < group_.node_vectors; ++n, v += p_.slots) {
-      both ? chains(n, tile).backward({no_, v}, {yes_, v}, grad, {grad_y, v}, &moments_[v])
-           : chains(n, tile).backward({yes_, v}, grad, {grad_y, v}, &moments_[v]);
+      const auto get = [&](int64_t row, int count, Vec* to) TREEATTN_LAMBDA {
+        const Real* from = reals(grad.right(n * kLanes)) + row;
+        rows_to_lanes(strided(from, grad.node_stride() * kLanes), kLanes, count, to, 1);
+      };
+      both ? chains(n, tile).backward({no_, v}, {yes_, v}, get, {grad_y, v}, &moments_[v])
+           : chains(n, tile).backward({yes_, v}, get, {grad_y, v}, &moments_[v]);
       for (int64_t k = v; headed_ && k < v + p_.slots; ++k)
         heads_->backward(k, tile, grad_y[k], {no_[k], yes_[k]});
     }
@@ -116,7 +120,7 @@ class Gate final : public GateStage {
   Plane row_scratch(Plane& own) const { return scratch(own, tiling_.tile_rows + 1); }
 
   Chains chains(int64_t n, const Tile& tile) const {
-    return {&slots_[n * p_.slots], p_.slots, n * kLanes, tile};
+    return {&slots_[n * p_.slots], p_.slots, tile.padded_rows(), n * kLanes};
   }
 
   // How many lanes of a slot vector hold a node, and where their rows of a parameter are.

@@ -1,4 +1,4 @@
-// Where branches come from: the gate of gate.h, or the caller.
+// Where branches come from: a gate, or the caller.
 #pragma once
 
 #include "kernels/cpu/tiling.h"
@@ -11,7 +11,7 @@ namespace {
 class Branches {
  public:
   explicit Branches(const Tiling& tiling)
-      : plane_(2 * tiling.largest.node_vectors * kLanes, tiling.tile_rows / kLanes) {}
+      : plane_(2 * tiling.held_nodes, tiling.tile_rows / kLanes) {}
 
   Vec* left(int64_t node) const { return plane_[2 * node]; }
   Vec* right(int64_t node) const { return plane_[2 * node + 1]; }
@@ -31,18 +31,24 @@ class Branches {
 // A task calls `begin` for each group, then `forward` and perhaps `backward` for each tile, then
 // `end`, and at last `finish`. Without `both`, only the right branches are computed, and the left
 // are one minus them. `backward` starts from the gradient of going right, in `grad.right`.
+//
+// A reader calls `open` before each tree of a tile, and in a backward pass `close` after it.
 class GateStage {
  public:
-  explicit GateStage(const Tiling& tiling) : branches(tiling), grad(tiling) {}
+  explicit GateStage(const Tiling& tiling)
+      : branches(tiling), grad(tiling), tree_stride(tiling.tree_stride) {}
   virtual ~GateStage() = default;
   virtual void begin(const Group& group, Real slack) = 0;  // the slack is the reader's
   virtual void forward(const Tile& tile) = 0;
-  virtual void use_both(const Tile&) {}  // for this tile and the rest of the group
+  virtual void open(const Tile&, int64_t /* tree */) {}
+  virtual void use_both(const Tile&) {}  // at least for this tile of this tree
+  virtual void close(const Tile&) {}
   virtual void backward(const Tile& tile) = 0;
   virtual void end() {}
   virtual void finish() {}
 
   const Branches branches, grad;
+  const int64_t tree_stride;
   bool both = true;
 };
 

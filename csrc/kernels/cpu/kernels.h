@@ -13,14 +13,6 @@ struct Threads {
   void (*run)(int64_t n, const std::function<void(int64_t)>& task);
 };
 
-// What a forward pass may leave for the backward pass of the same problem, to save it work.
-// Forward keeps nothing without `allocate`, and backward recomputes whatever is not there.
-struct Memo {
-  std::function<void*(int64_t bytes)> allocate;  // aligned to 64 bytes
-  void* data = nullptr;
-  int64_t bytes = 0;
-};
-
 // Sums are taken in an order that depends only on the problem and on `threads.count`.
 template <class Real>
 void forward(const Problem<Real>& problem, const Outputs<Real>& outputs, const Threads& threads,

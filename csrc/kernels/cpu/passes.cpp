@@ -8,6 +8,8 @@
 #include "kernels/cpu/certain_inputs.h"
 #include "kernels/cpu/fallback.h"
 #include "kernels/cpu/gate.h"
+#include "kernels/cpu/listed_gate.h"
+#include "kernels/cpu/loss.h"
 #include "kernels/cpu/partials.h"
 #include "kernels/cpu/read_backward.h"
 #include "kernels/cpu/read_forward.h"
@@ -19,6 +21,7 @@ namespace {
 struct Pass {
   Pass(const Problem<Real>& p, bool backward, const Threads& threads, const Memo& memo)
       : p(p), tiling(p, threads.count), saved(p, tiling, memo) {
+    if (p.shortlist) return;
     if (p.input == Input::beliefs) {
       inputs = std::make_unique<BeliefInputs>(p, tiling, threads);
     } else if (p.input != Input::branches) {
@@ -48,6 +51,7 @@ struct Task {
   }
 
   std::unique_ptr<GateStage> make_source() const {
+    if (p.shortlist) return std::make_unique<ListedGate>(p, tiling, grads);
     if (!pass.inputs) return std::make_unique<GivenBranches>(p, tiling, grads);
     return std::make_unique<Gate>(p, tiling, tiles, *pass.inputs, pass.saved, grads);
   }
@@ -87,12 +91,8 @@ struct Task {
   }
 };
 
-}  // namespace
-
-namespace TREEATTN_ISA {
-
-void run(const Problem<Real>& p, const Outputs<Real>& outputs, const Threads& threads,
-         const Memo& memo) {
+void run_tasks(const Problem<Real>& p, const Outputs<Real>& outputs, const Threads& threads,
+               const Memo& memo) {
   const Pass pass(p, false, threads, memo);
   const Tiling& tiling = pass.tiling;
   const Partials out(outputs.out, p.rows * p.outputs, p.join ? tiling.tree_parts : 1);
@@ -108,28 +108,56 @@ void run(const Problem<Real>& p, const Outputs<Real>& outputs, const Threads& th
   share.sum(threads);
 }
 
-void run(const Problem<Real>& p, const Gradients<Real>& grads, const Threads& threads,
-         const Memo& memo) {
+void run_tasks(const Problem<Real>& p, const Gradients<Real>& grads, const Threads& threads,
+               const Memo& memo) {
   const Pass pass(p, true, threads, memo);
   const Tiling& tiling = pass.tiling;
   const int64_t slots = p.trees * p.n_nodes() * p.slots;
   const int64_t x_width = grads.x_columns * (p.input == Input::beliefs ? 2 : 1);
-  const Partials x(grads.x, p.rows * x_width, pass.inputs ? tiling.tree_parts : 1);
-  const Partials select(grads.select, slots * p.inputs, tiling.row_parts);
+  const Partials x(grads.x, p.rows * x_width, p.select ? tiling.tree_parts : 1);
+  const Partials select(grads.select, slots * p.n_choices(), tiling.row_parts);
   const Partials negate(grads.negate, slots, tiling.row_parts);
   const Partials boundary(grads.boundary, slots, tiling.row_parts);
   const Partials leaves(grads.leaves, p.trees * p.n_leaves() * p.outputs, tiling.row_parts);
   threads.run(tiling.tree_parts * tiling.row_parts, [&](int64_t index) {
     const int64_t trees = index / tiling.row_parts, rows = index % tiling.row_parts;
-    const Gradients<Real> own{
-        grads.out,    grads.share,  grads.x_columns, x[pass.inputs ? trees : 0],
-        select[rows], negate[rows], boundary[rows],  leaves[rows]};
+    const Gradients<Real> own{grads.out,    grads.share,  grads.x_columns, x[p.select ? trees : 0],
+                              select[rows], negate[rows], boundary[rows],  leaves[rows]};
     const Task task{pass, trees, rows, nullptr, &own};
-    if (pass.inputs && own.x) task.zero_rows(own.x, x_width);
+    if (p.select && own.x) task.zero_rows(own.x, x_width);
     task.run();
   });
   for (const Partials* partials : {&x, &select, &negate, &boundary, &leaves})
     partials->sum(threads);
+}
+
+}  // namespace
+
+namespace TREEATTN_ISA {
+
+void run(const Problem<Real>& p, const Outputs<Real>& outputs, const Threads& threads,
+         const Memo& memo) {
+  if (p.loss.kind == Leaf::none) return run_tasks(p, outputs, threads, memo);
+  const LossStage loss(p);
+  loss.tabulate();
+  const Outputs<Real> inner{loss.steps.grad_out, loss.steps.grad_share};
+  run_tasks(loss.steps.reading(p), inner, threads, memo);
+  *outputs.out = loss.cost();
+}
+
+void run(const Problem<Real>& p, const Gradients<Real>& grads, const Threads& threads,
+         const Memo& memo) {
+  if (p.loss.kind == Leaf::none) return run_tasks(p, grads, threads, memo);
+  const LossStage loss(p);
+  const LossSteps<Real>& steps = loss.steps;
+  std::vector<Real> scaled(steps.grad_out, steps.grad_share + steps.all_leaves);
+  for (Real& grad : scaled) grad *= *grads.out;
+  std::vector<Real> grad_table(steps.all_leaves * steps.width);
+  Gradients<Real> inner = grads;
+  inner.out = scaled.data(), inner.share = inner.out + p.rows * steps.width;
+  inner.leaves = grad_table.data();
+  run_tasks(steps.reading(p), inner, threads, memo);
+  loss.tabulate_backward(grad_table.data(), grads.leaves);
 }
 
 }  // namespace TREEATTN_ISA

@@ -65,7 +65,7 @@ class Reader : public ReadStage {
 
   // Sets the mass of each node, and the weighted mass of each leaf.
   void split_tree(const Strip& strip, int64_t t, const GateStage& gate) const {
-    const Forks forks(gate.branches, t * nodes_, strip);
+    const Forks forks(gate.branches, t * gate.tree_stride, strip);
     mass_.line()[0] = strip.ones();
     gate.both ? split_mass<true>(forks) : split_mass<false>(forks);
     if (!p_.label) return;

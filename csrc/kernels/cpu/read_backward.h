@@ -33,6 +33,7 @@ class BackwardReader final : public Reader {
 
   void take(const Tile& tile, GateStage& gate, Underflows& fallback) override {
     for (int64_t t = 0; t < group_.trees; ++t) {
+      gate.open(tile, t);
       grad_scaled_.fill(0), grad_inverse_.fill(0);
       for (int64_t s = 0; s < tile.strips; ++s) {
         const Strip strip(tile, s);
@@ -45,6 +46,7 @@ class BackwardReader final : public Reader {
         gate.both ? split_backward<true>(strip, t, gate) : split_backward<false>(strip, t, gate);
       }
       add_leaf_gradients(t);
+      gate.close(tile);
     }
   }
 
@@ -138,7 +140,8 @@ class BackwardReader final : public Reader {
 
   template <bool Both>
   void split_backward(const Strip& strip, int64_t t, const GateStage& gate) const {
-    const Forks forks(gate.branches, t * nodes_, strip), to(gate.grad, t * nodes_, strip);
+    const int64_t first = t * gate.tree_stride;
+    const Forks forks(gate.branches, first, strip), to(gate.grad, first, strip);
     Band *mass = mass_.line(), *grad = grad_mass_.line();
     const bool given = Both && p_.input == Input::branches;
     const auto step = [&](int64_t n, const Belief<Band>& children) TREEATTN_LAMBDA {

@@ -29,6 +29,7 @@ class ForwardReader final : public Reader {
 
   void take(const Tile& tile, GateStage& gate, Underflows& fallback) override {
     for (int64_t t = 0; t < group_.trees; ++t) {
+      gate.open(tile, t);
       shares_.fill(0);
       for (int64_t s = 0; s < tile.strips; ++s) {
         const Strip strip(tile, s);

@@ -17,7 +17,7 @@ class SavedForBackward {
         per_selection_(tiling.largest.slot_vectors * Plane::stride_of(p.inputs)),
         per_truth_(tiling.largest.slot_vectors * Plane::stride_of(tiling.tile_rows)) {
     if (bytes() > max_bytes(tiling.select_cost())) per_truth_ = 0;
-    if (bytes() > kMaxBytes || p.input == Input::branches) return;
+    if (bytes() > kMaxBytes || p.input == Input::branches || p.shortlist) return;
     // The threads or the instruction set may have changed since the forward pass.
     const Stamp stamp{kLanes, tiling.tile_rows, tiling.largest.trees, tiling.tree_parts};
     char* data = static_cast<char*>(memo.allocate ? memo.allocate(bytes()) : memo.data);

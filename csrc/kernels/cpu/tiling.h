@@ -1,6 +1,6 @@
 // How a problem is cut up. A group is a few whole trees, whose nodes fill some vectors. A tile is
 // some strips, and a strip is a band of rows. A task takes a part of the trees, group by group,
-// through a part of the tiles.
+// through a part of the tiles. With shortlists, a task's trees are one group.
 #pragma once
 
 #include <vector>
@@ -38,11 +38,15 @@ class Tiling {
   Tiling(const Problem<Real>& p, int64_t threads) : p_(p) {
     share_threads(threads);
     const int64_t trees = ceil_div(p.trees, tree_parts);
-    largest = group_of(0, 0, fullest_group(trees));
+    largest = group_of(0, 0, p.shortlist ? trees : fullest_group(trees));
+    held_nodes = p.shortlist ? p.n_nodes() : largest.node_vectors * kLanes;
+    tree_stride = p.shortlist ? 0 : p.n_nodes();
     groups_per_part = ceil_div(trees, largest.trees);
     // A tile's slots stay in the second-level cache, unless the selections are larger anyway.
     const int64_t slots = std::max(largest.slot_vectors, 2 * largest.node_vectors) * kLanes;
-    const int64_t wanted = std::clamp<int64_t>(std::max(131072 / slots, p.inputs), 64, 512);
+    const int64_t wanted = p.shortlist
+                               ? std::clamp<int64_t>(131072 / p.inputs, 128, 256)  // and its inputs
+                               : std::clamp<int64_t>(std::max(131072 / slots, p.inputs), 64, 512);
     const int64_t count = round_up(ceil_div(std::max<int64_t>(p.rows, 1), wanted), row_parts);
     tile_rows = round_up(ceil_div(std::max<int64_t>(p.rows, 1), count), kStrip);
     tiles = ceil_div(p.rows, tile_rows);
@@ -66,12 +70,13 @@ class Tiling {
 
   // About how many cycles the select stage takes for a row and a vector of slots.
   double select_cost() const {
-    if (p_.input == Input::beliefs) return p_.inputs;
+    if (p_.shortlist || p_.input == Input::beliefs) return p_.n_choices();
     return std::min<double>(p_.columns, p_.inputs / 4.0 + 1);
   }
 
   Group largest;
   int64_t groups_per_part, tiles, tile_rows;
+  int64_t held_nodes, tree_stride;  // of a gate's branches: how many, and from tree to tree
   int64_t tree_parts = 1, row_parts = 1;
 
  private:
@@ -102,13 +107,13 @@ class Tiling {
   void share_threads(int64_t threads) {
     constexpr double kThreadCost = 20000, kCopyBytes = 1 << 30;
     const double bytes =
-        sizeof(Real) * p_.trees * p_.n_leaves() * (p_.slots * p_.inputs + p_.outputs);
+        sizeof(Real) * p_.trees * p_.n_leaves() * (p_.slots * p_.n_choices() + p_.outputs);
     double best = kInfinity;
     for (int64_t by_rows = 1; by_rows <= threads; ++by_rows) {
       if (by_rows > 1 && (by_rows * kStrip > p_.rows || (by_rows - 1) * bytes > kCopyBytes)) break;
       for (int64_t by_trees = 1; by_trees <= std::min(p_.trees, threads / by_rows); ++by_trees) {
         const Group part = group_of(0, 0, ceil_div(p_.trees, by_trees));
-        const double fixed = 15.0 * part.slot_vectors * p_.inputs;
+        const double fixed = 15.0 * part.slot_vectors * p_.n_choices();
         const double per_row =
             part.slot_vectors * (select_cost() + 6) + part.node_vectors * (p_.outputs + 10.0);
         const double cost = fixed + per_row * p_.rows / by_rows +

@@ -10,7 +10,7 @@ namespace treeattn::cuda {
 
 class Arena {
  public:
-  // `allocate` will set `array`, unless it is empty.
+  // `allocate` or `place` will set `array`, unless it is empty.
   template <class T>
   void add(T*& array, int64_t count) {
     if (count > 0) arrays_.push_back({&array, count * sizeof(T), bytes_});
@@ -19,17 +19,14 @@ class Arena {
 
   size_t bytes() const { return bytes_; }
 
-  void allocate(const Device& device, bool zeroed) const {
-    const auto take = [&](size_t bytes) {
-      void* memory = device.allocate(bytes);
-      if (zeroed) clear(device, memory, bytes);
-      return static_cast<unsigned char*>(memory);
-    };
-    unsigned char* all = device.sanitized ? nullptr : take(bytes_);
-    for (const Array& array : arrays_) {
-      const void* start = device.sanitized ? take(array.bytes) : all + array.offset;
-      std::memcpy(array.pointer, &start, sizeof(start));
-    }
+  void allocate(const Device& device) const {
+    if (!device.sanitized) return place(device.allocate(bytes_));
+    for (const Array& array : arrays_) array.set(device.allocate(array.bytes));
+  }
+
+  void place(void* memory) const {
+    for (const Array& array : arrays_)
+      array.set(static_cast<unsigned char*>(memory) + array.offset);
   }
 
  private:
@@ -38,6 +35,8 @@ class Arena {
   struct Array {
     void* pointer;  // to the caller's pointer
     size_t bytes, offset;
+
+    void set(void* start) const { std::memcpy(pointer, &start, sizeof(start)); }
   };
 
   std::vector<Array> arrays_;

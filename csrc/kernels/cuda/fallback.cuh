@@ -75,7 +75,7 @@ class Underflows : FallbackScratch {
   // Adds the parameters' gradients to a part, or with a negative `part` adds those of x.
   __device__ void backward(int64_t part) const {
     share_out(0, p.outputs, [&](int64_t j) {
-      const Wide out = Wide::of(p.grad.out[p.out_index(row, tree) + j]);
+      const Wide out = Wide::of(p.grad_scale() * p.grad.out[p.out_index(row, tree) + j]);
       totals[j] = p.read == Read::logsum ? out / totals[j] : out;
     });
     share_out(0, size, [&](int64_t l) { leaf_backward(l, part); });
@@ -83,7 +83,7 @@ class Underflows : FallbackScratch {
       share_out(first, 2 * first, [&](int64_t n) { node_backward(n, part); });
     }
     if (part >= 0) {
-      share_out(0, tree_slots * p.inputs, [&](int64_t at) { select_backward(at, part); });
+      share_out(0, tree_slots * choices, [&](int64_t at) { select_backward(at, part); });
     } else {
       share_out(0, p.inputs, [&](int64_t i) { input_backward(i); });
     }
@@ -97,15 +97,20 @@ class Underflows : FallbackScratch {
 
   __device__ Belief<Wide> input(int64_t i) const {
     if (p.certain()) {
-      return p.holds(row, i) ? Belief<Wide>{{}, Wide::of(1)} : Belief<Wide>{Wide::of(1), {}};
+      return p.holds(row, p.span_of(i)) ? Belief<Wide>{{}, Wide::of(1)}
+                                        : Belief<Wide>{Wide::of(1), {}};
     }
     const Real* x = p.real_x() + (row * p.inputs + i) * 2;
     return wide_sigmoid(double(x[1]) - double(x[0]));
   }
 
-  __device__ Wide weight(int64_t slot, int64_t i) const {
+  __device__ int64_t input_of(int64_t slot, int64_t j) const {
+    return p.shortlist ? p.places[(tree * tree_slots + slot) * p.slot_width() + j] : j;
+  }
+
+  __device__ Wide weight(int64_t slot, int64_t j) const {
     const int64_t at = tree * tree_slots + slot;
-    return wide_exp(p.select[at * p.inputs + i] - p.normalisers[at]);
+    return wide_exp(p.select[at * choices + j] - p.normalisers[at]);
   }
 
   __device__ SoftSlot<Wide> slot_of(int64_t slot) const {
@@ -122,8 +127,8 @@ class Underflows : FallbackScratch {
   __device__ Belief<Wide> select(int64_t slot) const {
     Belief<Wide> y;
 #pragma unroll 1
-    for (int64_t i = 0; i < p.inputs; ++i) {
-      const Belief<Wide> x = split(weight(slot, i), input(i));
+    for (int64_t j = 0; j < choices; ++j) {
+      const Belief<Wide> x = split(weight(slot, j), input(input_of(slot, j)));
       y = {y.no + x.no, y.yes + x.yes};
     }
     return y;
@@ -195,17 +200,19 @@ class Underflows : FallbackScratch {
   }
 
   __device__ void select_backward(int64_t at, int64_t part) const {
-    const int64_t slot = at / p.inputs, i = at % p.inputs;
-    const Belief<Wide> x = input(i), y = selected[slot];
-    p.select_grads[part][tree * tree_slots * p.inputs + at] +=
-        Real(double(weight(slot, i) * selected_grad[slot] * (x.yes * y.no - x.no * y.yes)));
+    const int64_t slot = at / choices, j = at % choices;
+    const Belief<Wide> x = input(input_of(slot, j)), y = selected[slot];
+    p.select_grads[part][tree * tree_slots * choices + at] +=
+        Real(double(weight(slot, j) * selected_grad[slot] * (x.yes * y.no - x.no * y.yes)));
   }
 
   __device__ void input_backward(int64_t i) const {
     Wide sum;
 #pragma unroll 1
     for (int64_t slot = 0; slot < tree_slots; ++slot) {
-      sum = sum + weight(slot, i) * selected_grad[slot];
+#pragma unroll 1
+      for (int64_t j = p.shortlist ? 0 : i; j < (p.shortlist ? choices : i + 1); ++j)
+        if (input_of(slot, j) == i) sum = sum + weight(slot, j) * selected_grad[slot];
     }
     const Belief<Wide> x = input(i);
     const Real logit = Real(double(x.no * x.yes * sum));
@@ -215,6 +222,7 @@ class Underflows : FallbackScratch {
 
   const Pass<Real>& p;
   const int64_t row, tree, size = p.n_leaves(), tree_slots = p.n_nodes() * p.slots;
+  const int64_t choices = p.n_choices();
 };
 
 // Each result has one owner, which takes its pairs in order. The first owners are the parts of each

@@ -1,5 +1,5 @@
-// Select, negate and compare. A slot's belief is y = sum_i s_i x_i, a matrix product for each half,
-// and the chain takes the products from the registers that they were summed in.
+// Select, negate and compare. A slot's belief is y = sum_i s_i x_i, a matrix product for each half
+// that is needed, and the chain takes the products from the registers that they were summed in.
 #pragma once
 
 #include "kernels/cuda/pass.cuh"
@@ -48,7 +48,7 @@ struct GroupBeliefs {
 };
 
 // Adds a step's matrix of weights times the 8 inputs from the line `input` on.
-template <bool kCertain, class Real>
+template <bool kCertain, bool kBoth, class Real>
 __device__ __forceinline__ void add_step(const Pass<Real>& p, const Real* weights, int64_t input,
                                          Real (&no)[4][4], Real (&yes)[4][4]) {
   const Lane lane;
@@ -59,7 +59,7 @@ __device__ __forceinline__ void add_step(const Pass<Real>& p, const Real* weight
     const auto b = load_inputs<kCertain>(p, input + lane.t + 4, 4 * lane.g);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      multiply_add<kCertain>(no[j], s, right_of<kCertain>(a.at[j].no, b.at[j].no));
+      if (kBoth) multiply_add<kCertain>(no[j], s, right_of<kCertain>(a.at[j].no, b.at[j].no));
       multiply_add<kCertain>(yes[j], s, right_of<kCertain>(a.at[j].yes, b.at[j].yes));
     }
   } else {
@@ -73,7 +73,7 @@ __device__ __forceinline__ void add_step(const Pass<Real>& p, const Real* weight
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const int j = i % 4, m = i / 4;
-          no[j][2 * m + half] += s.at[2 * later + m] * x.at[j].no;
+          if (kBoth) no[j][2 * m + half] += s.at[2 * later + m] * x.at[j].no;
           yes[j][2 * m + half] += s.at[2 * later + m] * x.at[j].yes;
         }
       }
@@ -81,7 +81,7 @@ __device__ __forceinline__ void add_step(const Pass<Real>& p, const Real* weight
   }
 }
 
-template <bool kCertain, class Real>
+template <bool kCertain, bool kBoth, class Real>
 __device__ __forceinline__ GroupBeliefs<Real> select_inputs(const Pass<Real>& p, int64_t tile,
                                                             int64_t first_line) {
   constexpr int kRun = 8;  // steps that the tensor cores sum by themselves
@@ -93,7 +93,7 @@ __device__ __forceinline__ GroupBeliefs<Real> select_inputs(const Pass<Real>& p,
     const int run = int(left < kRun ? left : kRun);
 #pragma unroll 2
     for (int step = 0; step < run; ++step, weights += 4 * kWarp, input += kStep) {
-      add_step<kCertain>(p, weights, input, no, yes);
+      add_step<kCertain, kBoth>(p, weights, input, no, yes);
     }
 #pragma unroll
     for (int n = 0; n < 16; ++n) {
@@ -101,6 +101,9 @@ __device__ __forceinline__ GroupBeliefs<Real> select_inputs(const Pass<Real>& p,
       y.at[n / 4][n % 4].yes += yes[n / 4][n % 4];
     }
   }
+#pragma unroll
+  for (int n = 0; n < 16; ++n)
+    if (!kBoth) y.at[n / 4][n % 4].no = fabs(1 - y.at[n / 4][n % 4].yes);
   return y;
 }
 
@@ -112,13 +115,15 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) gate(const Pass<Rea
   const int64_t tile = kCertain ? warp_index() % p.tiles : warp_index() / p.groups;
   const int64_t group = kCertain ? warp_index() / p.tiles : warp_index() % p.groups;
 
+  const bool both = p.needs_both(group);
   GroupBeliefs<Real> verdict;
 #pragma unroll
   for (int n = 0; n < 16; ++n) verdict.at[n / 4][n % 4] = {0, 1};
   for (int k = p.slots - 1; k >= 0; --k) {
     const int64_t line = (group * p.slots + k) * kGroup;
-    const GroupBeliefs<Real> y = select_inputs<kCertain>(p, tile, line);
-    if (p.backward) y.store(p.selected + (tile * p.slot_lines() + line) * kTile);
+    const GroupBeliefs<Real> y = both ? select_inputs<kCertain, true>(p, tile, line)
+                                      : select_inputs<kCertain, false>(p, tile, line);
+    if (p.selected) y.store(p.selected + (tile * p.slot_lines() + line) * kTile);
     const SoftSlot<Real> slots[2] = {p.slot_at(line + Lane().g), p.slot_at(line + Lane().g + 8)};
 #pragma unroll
     for (int n = 0; n < 16; ++n) {

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) chain_backward(cons
 
   for (int64_t tile = part; tile < p.tiles; tile += p.negate_grads.count) {
     const int64_t at = (tile * p.slot_lines() + line) * kTile + lane_index();
-    Real grad = node < p.all_nodes() ? p.branch_line(tile, node)[lane_index()] : 0;
+    Real grad = node < p.all_nodes() ? p.branch_grad_line(tile, node)[lane_index()] : 0;
     Real y[kSlots];
 #pragma unroll
     for (int k = 0; k < kSlots; ++k) y[k] = k < p.slots ? p.selected[at + k * kGroup * kTile] : 0;
@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) chain_backward(cons
     const Real negate = warp_sum(negate_logit_gradient(slot, moments[k]));
     const Real boundary = warp_sum(boundary_logit_gradient(slot, moments[k]));
     if (lane_index() > 0) continue;
-    p.negate_grads[part][node * p.slots + k] += negate;
-    p.boundary_grads[part][node * p.slots + k] += boundary;
+    p.add(p.negate_grads[part][node * p.slots + k], negate);
+    p.add(p.boundary_grads[part][node * p.slots + k], boundary);
   }
 }
 
@@ -69,9 +69,11 @@ __device__ __forceinline__ Quad<Belief<Real>> load_pulls(const Pass<Real>& p, in
 }
 
 // Adds a tile's pulls of the 16 slots from `line` on, on `steps` steps from the line `input` on.
-template <bool kCertain, class Real>
+// With one half, the pull on a false input goes to `common`, which all inputs get.
+template <bool kCertain, bool kBoth, class Real>
 __device__ __forceinline__ void add_pulls(const Pass<Real>& p, int64_t line, int64_t input,
-                                          int64_t steps, Real (&sums)[kSelectSteps][4]) {
+                                          int64_t steps, Real (&sums)[kSelectSteps][4],
+                                          Real (&common)[2]) {
   const Lane lane;
   if constexpr (kTensorCores<Real>) {
     Belief<Left> pulls[4];  // the rows are laid out as in GroupBeliefs
@@ -79,7 +81,11 @@ __device__ __forceinline__ void add_pulls(const Pass<Real>& p, int64_t line, int
     for (int i = 0; i < 4; ++i) {
       const auto q = load_pulls(p, line + lane.g + i % 2 * 8, 8 * lane.t + i / 2 * 4);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) pulls[j].no.set(i, q.at[j].no), pulls[j].yes.set(i, q.at[j].yes);
+      for (int j = 0; j < 4; ++j) {
+        pulls[j].no.set(i, q.at[j].no);
+        pulls[j].yes.set(i, kBoth ? q.at[j].yes : q.at[j].yes - q.at[j].no);
+        if (!kBoth) common[i % 2] += q.at[j].no;
+      }
     }
 #pragma unroll
     for (int step = 0; step < kSelectSteps; ++step) {
@@ -90,7 +96,8 @@ __device__ __forceinline__ void add_pulls(const Pass<Real>& p, int64_t line, int
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         multiply_add<kCertain>(up, pulls[j].yes, right_of<kCertain>(a.at[j].yes, b.at[j].yes));
-        multiply_add<kCertain>(down, pulls[j].no, right_of<kCertain>(a.at[j].no, b.at[j].no));
+        if (kBoth)
+          multiply_add<kCertain>(down, pulls[j].no, right_of<kCertain>(a.at[j].no, b.at[j].no));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[step][i] += up[i] + down[i];
@@ -127,20 +134,25 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) select_backward(con
   const int64_t matrix = warp_index() / spans % matrices, part = warp_index() / spans / matrices;
   if (part >= p.select_grads.count) return;
 
-  Real sums[kSelectSteps][4] = {};
+  const int64_t group = matrix / p.slots, k = matrix % p.slots, steps = p.steps - first_step;
+  const bool both = !kTensorCores<Real> || p.needs_both(group);
+  Real sums[kSelectSteps][4] = {}, common[2] = {};
   for (int64_t tile = part; tile < p.tiles; tile += p.select_grads.count) {
-    add_pulls<kCertain>(p, tile * p.slot_lines() + matrix * kGroup,
-                        tile * p.input_lines() + first_step * kStep, p.steps - first_step, sums);
+    const int64_t line = tile * p.slot_lines() + matrix * kGroup;
+    const int64_t input = tile * p.input_lines() + first_step * kStep;
+    both ? add_pulls<kCertain, true>(p, line, input, steps, sums, common)
+         : add_pulls<kCertain, false>(p, line, input, steps, sums, common);
   }
+  common[0] = warp_sum(common[0], 1, 4), common[1] = warp_sum(common[1], 1, 4);
 
-  const int64_t group = matrix / p.slots, k = matrix % p.slots;
 #pragma unroll
   for (int n = 0; n < kSelectSteps * 4; ++n) {
     const int m = lane.g + n % 4 / 2 * 8;
     const int64_t node = group * kGroup + m, i = (first_step + n / 4) * kStep + 2 * lane.t + n % 2;
     if (node >= p.all_nodes() || i >= p.inputs) continue;
-    p.select_grads[part][(node * p.slots + k) * p.inputs + i] +=
-        p.weights[p.weight_index(matrix * kGroup + m, i)] * sums[n / 4][n % 4];
+    p.add(p.select_grads[part][(node * p.slots + k) * p.inputs + i],
+          p.weights[p.weight_index(matrix * kGroup + m, i)] *
+              (sums[n / 4][n % 4] + common[n % 4 / 2]));
   }
 }
 
@@ -221,62 +233,6 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) truth_backward(cons
     store_quad(lines + input * kTile + 8 * lane.t + i % 2 * 4,
                {{sums[m][0][i], sums[m][1][i], sums[m][2][i], sums[m][3][i]}});
   }
-}
-
-template <class Real>
-__device__ __forceinline__ Real truth_gradient(const Pass<Real>& p, int64_t row, int64_t i) {
-  Real sum = 0;
-  for (int part = 0; part < p.truth_parts; ++part) {
-    const int64_t line = (part * p.tiles + row / kTile) * p.input_lines() + i;
-    sum += p.truth_grad[line * kTile + row % kTile];
-  }
-  return sum;
-}
-
-// Whether input i + 1 is the threshold above input i on the same column.
-template <class Real>
-__device__ __forceinline__ bool ascends(const Pass<Real>& p, int64_t i) {
-  if (i < 0 || i + 1 >= p.inputs) return false;
-  const int32_t *below = p.ranges + 3 * i, *above = below + 3;
-  return below[0] == above[0] && below[1] < above[1] && below[2] == 255 && above[2] == 255;
-}
-
-// The whole warp looks for the column's thresholds, among 32 inputs at a time.
-template <class Real>
-__device__ __forceinline__ Real slope(const Pass<Real>& p, int64_t row, int64_t column) {
-  Real sum = 0;
-  for (int64_t first = 0; first < p.inputs; first += kWarp) {
-    const int64_t own = first + lane_index();
-    const bool wanted =
-        own < p.inputs && p.ranges[3 * own] == column && p.ranges[3 * own + 2] == 255;
-    for (uint32_t found = __ballot_sync(kAllLanes, wanted); found; found &= found - 1) {
-      const int64_t i = first + __ffs(found) - 1;
-      const uint32_t* bits = p.bits + row / kTile * p.input_lines() + i;
-      const auto holds = [&](int offset) { return bits[offset] >> lane_index() & 1; };
-      const bool next_to_code =
-          holds(0) ? !ascends(p, i) || !holds(1) : !ascends(p, i - 1) || holds(-1);
-      if (next_to_code) sum += truth_gradient(p, row, i);
-    }
-  }
-  return sum / 2;
-}
-
-// A warp for each column of x and tile, and a lane for each row.
-template <class Real>
-__global__ void inputs_backward(const Pass<Real> p) {
-  const int64_t tile = warp_index() / p.grad.x_columns, column = warp_index() % p.grad.x_columns;
-  const int64_t row = tile * kTile + lane_index(), at = row * p.grad.x_columns + column;
-  if (tile >= p.tiles) return;
-  if (p.input == Input::codes) {
-    const Real grad = slope(p, row, column);
-    if (row < p.rows) p.grad.x[at] = grad;
-    return;
-  }
-  if (row >= p.rows) return;
-  const Belief<Real> x =
-      unpack(p.beliefs[(tile * p.input_lines() + column) * kTile + lane_index()]);
-  const Real grad = x.no * x.yes * truth_gradient(p, row, column);
-  p.grad.x[2 * at] = -grad, p.grad.x[2 * at + 1] = grad;
 }
 
 }  // namespace treeattn::cuda

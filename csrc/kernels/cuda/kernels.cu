@@ -4,6 +4,7 @@
 // do, so short jobs that do not depend on each other share one.
 #include "kernels/cuda/kernels.h"
 
+#include "kernels/cuda/outputs.cuh"
 #include "kernels/cuda/plan.cuh"
 #include "kernels/cuda/prepare.cuh"
 #include "kernels/cuda/sum_parts.cuh"
@@ -18,13 +19,19 @@ Grid grid_of(const Pass<Real>& p, Band band, int lines) {
           subtree_bytes<Real>(band.depth, lines)};
 }
 
-void run_gates(const Pass<Real>& p, bool first_chunk, const Device& device) {
-  const int64_t slots = first_chunk ? p.slot_lines() : 0;
-  const int64_t columns = first_chunk && p.leaves ? p.trees * p.width : 0;
+void run_gates(const Pass<Real>& p, const Device& device) {
+  const int64_t slots = p.fresh ? p.slot_lines() : 0, trees = p.fresh && p.leaves ? p.trees : 0;
+  const int64_t warps = trees * kPrepareWarps + slots + p.tiles * ceil_div(p.inputs, kWarp);
   launch(device, "preparing the probabilities", prepare<Real>,
-         warps_for(columns + slots + p.tiles * p.steps), p, columns, slots);
-  launch(device, "running the gates", p.certain() ? gate<true, Real> : gate<false, Real>,
-         warps_for(p.groups * p.tiles, kGateThreads), p);
+         warps_for(std::max<int64_t>(warps, 1), kPrepareThreads), p, trees, slots);
+  if (p.shortlist) {
+    launch(device, "running the gates",
+           p.certain() ? listed_gate<true, Real> : listed_gate<false, Real>,
+           {p.groups * p.tiles, kListedThreads}, p);
+  } else {
+    launch(device, "running the gates", p.certain() ? gate<true, Real> : gate<false, Real>,
+           warps_for(p.groups * p.tiles, kGateThreads), p);
+  }
 }
 
 // The sums over the leaves, and the flags.
@@ -36,7 +43,7 @@ void descend(const Pass<Real>& p, const Device& device) {
   }
   if (!p.leaves || !p.tiled()) return;
   launch(device, "totalling the subtrees", add_subtrees<Real>,
-         threads_for(p.tiles * kTile * p.trees * lanes_per_pair(p.width)), p);
+         threads_for(p.tiles * kTile * p.trees * lanes_for(p.width / 4)), p);
 }
 
 void ascend(const Pass<Real>& p, const Device& device) {
@@ -61,7 +68,22 @@ auto chain_kernel(int slots) {
   return chain_backward<kMaxSlots, R>;
 }
 
-void gate_backward(const Pass<Real>& p, const Device& device) {
+template <bool kCertain, class R>
+auto listed_kernel(int slots) {
+  if constexpr (sizeof(R) == sizeof(float)) {
+    if (slots <= 4) return listed_gate_backward<kCertain, 4, R>;
+  }
+  return listed_gate_backward<kCertain, kMaxSlots, R>;
+}
+
+void listed_backward(const Pass<Real>& p, const Device& device) {
+  const unsigned listing = unsigned(warps_for(p.reader_parts * p.inputs, kListedThreads).blocks);
+  launch(device, "differentiating the gates",
+         p.certain() ? listed_kernel<true, Real>(p.slots) : listed_kernel<false, Real>(p.slots),
+         {listing + p.groups * p.select_grads.count, kListedThreads}, p, listing);
+}
+
+void dense_backward(const Pass<Real>& p, const Device& device) {
   launch(device, "differentiating the chains", chain_kernel<Real>(p.slots),
          warps_for(p.groups * kGroup * p.negate_grads.count, kGateThreads), p);
   const int64_t spans = ceil_div(p.steps, kSelectSteps);
@@ -71,8 +93,15 @@ void gate_backward(const Pass<Real>& p, const Device& device) {
   if (!p.grad.x) return;
   launch(device, "differentiating the inputs", truth_backward<Real>,
          warps_for(ceil_div(p.steps, kTruthSteps) * p.tiles * p.truth_parts, kGateThreads), p);
+}
+
+void gate_backward(const Pass<Real>& p, const Device& device) {
+  p.shortlist ? listed_backward(p, device) : dense_backward(p, device);
+  if (!p.grad.x) return;
   launch(device, "writing the inputs' gradients", inputs_backward<Real>,
-         warps_for(p.tiles * p.grad.x_columns), p);
+         {p.tiles * ceil_div(p.inputs * kQuads, kInputThreads), kInputThreads}, p);
+  if (!p.certain()) return;
+  launch(device, "writing the slopes", slopes<Real>, warps_for(p.tiles * p.grad.x_columns), p);
 }
 
 void fallback_flagged(const Pass<Real>& p, const Device& device) {
@@ -85,6 +114,12 @@ void forward(const Pass<Real>& p, const Device& device) {
   descend(p, device);
   fallback_flagged(p, device);
   if (!p.leaves) return;
+  if (p.has_loss()) {
+    const int size = lanes_for(p.objective.outputs);
+    const int teams = lanes_per_output(p, device, kWarp / size);
+    return launch(device, "writing the costs", write_costs<Real>,
+                  threads_for(p.tiles * kTile * size * teams), p, teams);
+  }
   const int64_t outputs = p.out_index(p.rows, 0);
   const int lanes = lanes_per_output(p, device);
   launch(device, "writing the outputs", write_outputs<Real>, threads_for(outputs * lanes), p,
@@ -99,33 +134,39 @@ void backward(const Pass<Real>& p, const Device& device) {
 }
 
 void run_chunks(const Pass<Real>& all, const Device& device) {
-  for (int64_t first = 0; first < all.rows; first += all.tiles * kTile) {
+  for (int64_t first = 0; first == 0 || first < all.rows; first += all.tiles * kTile) {
     const Pass<Real> p = chunk_of(all, first);
-    run_gates(p, first == 0, device);
+    if (!p.kept || !p.backward) run_gates(p, device);
     p.backward ? backward(p, device) : forward(p, device);
   }
-  const Sum<Real> select(all.select_grads, all.grad.select);
+  const Sum<Real> select =
+      all.backward ? Sum<Real>(all.select_grads, all.grad.select) : Sum<Real>(all.costs, all.terms);
   const Sum<Real> negate(all.negate_grads, all.grad.negate);
   const Sum<Real> boundary(all.boundary_grads, all.grad.boundary);
-  const Sum<Real> leaves(all.leaf_sums, all.backward ? all.grad.leaves : all.result.share);
+  Real* of_leaves = all.backward ? all.grad.leaves : all.result.share;
+  const Sum<Real> leaves(all.leaf_sums, all.has_loss() ? all.terms + kTile : of_leaves,
+                         all.has_loss() && all.backward ? all.outputs : 1);
   const int64_t blocks = select.blocks + negate.blocks + boundary.blocks + leaves.blocks;
   launch(device, "summing over the rows", sum_parts<Real>,
-         {blocks, kSumThreads, kSumThreads * sizeof(double)}, select, negate, boundary, leaves);
+         {blocks, kSumThreads, kSumThreads * sizeof(double)}, all, select, negate, boundary,
+         leaves);
 }
 
 }  // namespace
 
 template <class R>
-void run(const Problem<R>& problem, const Outputs<R>& outputs, const Device& device) {
-  run_chunks(plan(problem, outputs, Gradients<R>{}, false, device), device);
+void run(const Problem<R>& problem, const Outputs<R>& outputs, const Device& device,
+         const Memo& memo) {
+  run_chunks(plan(problem, outputs, Gradients<R>{}, false, device, memo), device);
 }
 
 template <class R>
-void run(const Problem<R>& problem, const Gradients<R>& grads, const Device& device) {
-  run_chunks(plan(problem, Outputs<R>{}, grads, true, device), device);
+void run(const Problem<R>& problem, const Gradients<R>& grads, const Device& device,
+         const Memo& memo) {
+  run_chunks(plan(problem, Outputs<R>{}, grads, true, device, memo), device);
 }
 
-template void run(const Problem<Real>&, const Outputs<Real>&, const Device&);
-template void run(const Problem<Real>&, const Gradients<Real>&, const Device&);
+template void run(const Problem<Real>&, const Outputs<Real>&, const Device&, const Memo&);
+template void run(const Problem<Real>&, const Gradients<Real>&, const Device&, const Memo&);
 
 }  // namespace treeattn::cuda

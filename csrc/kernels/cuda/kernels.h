@@ -7,9 +7,11 @@
 namespace treeattn::cuda {
 
 template <class Real>
-void run(const Problem<Real>& problem, const Outputs<Real>& outputs, const Device& device);
+void run(const Problem<Real>& problem, const Outputs<Real>& outputs, const Device& device,
+         const Memo& memo);
 
 template <class Real>
-void run(const Problem<Real>& problem, const Gradients<Real>& grads, const Device& device);
+void run(const Problem<Real>& problem, const Gradients<Real>& grads, const Device& device,
+         const Memo& memo);
 
 }  // namespace treeattn::cuda

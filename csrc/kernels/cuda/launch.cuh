@@ -18,6 +18,11 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t count, int64_t size) {
   return (count + size - 1) / size;
 }
 
+// The least power of two that gives each item a lane, up to a warp.
+__host__ __device__ constexpr int lanes_for(int64_t items) {
+  return items > 16 ? 32 : items > 8 ? 16 : items > 4 ? 8 : items > 2 ? 4 : items > 1 ? 2 : 1;
+}
+
 inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   throw std::runtime_error(std::string("treeattn: CUDA failed while ") + doing + ": " +
@@ -53,12 +58,6 @@ void launch(const Device& device, const char* doing, void (*kernel)(Parameters..
   check(cudaLaunchKernelEx(&config, kernel, arguments...), doing);
 }
 
-inline void clear(const Device& device, void* memory, size_t bytes) {
-  if (bytes == 0) return;
-  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(device.stream)),
-        "clearing memory");
-}
-
 __device__ __forceinline__ int64_t thread_index() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
@@ -83,6 +82,20 @@ __device__ __forceinline__ T warp_reduce(T value, Combine combine, int low = 1, 
 template <class T>
 __device__ __forceinline__ T warp_sum(T value, int low = 1, int high = kWarp) {
   return warp_reduce(value, [](T a, T b) { return a + b; }, low, high);
+}
+
+// It ignores NaN.
+template <class T>
+__device__ __forceinline__ T warp_max(T value, int high = kWarp) {
+  return warp_reduce(value, [](T a, T b) { return fmax(a, b); }, 1, high);
+}
+
+// Of two lanes that differ in `bit`, the lower gets the sum of their `low`, and the other of
+// `high`.
+template <class T>
+__device__ __forceinline__ T warp_fold(T low, T high, int bit) {
+  const bool upper = lane_index() & bit;
+  return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
 }
 
 }  // namespace treeattn::cuda

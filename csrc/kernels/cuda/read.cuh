@@ -29,7 +29,7 @@ __device__ __forceinline__ void add_shares(const Subtree<Real>& s, Lines<Real> l
       const Quad<Real> q = load_quad(leaves[l] + r);
       sum += (q.at[0] + q.at[1]) + (q.at[2] + q.at[3]);
     }
-    s.p.leaf_sums[s.tile][s.first_leaf() + l] += sum * s.p.row_weight;
+    s.p.add(s.p.leaf_sums[s.tile][s.first_leaf() + l], sum * s.p.row_weight);
   }
 }
 
@@ -68,7 +68,9 @@ __device__ __forceinline__ Quad<Real> total_gradient(const Pass<Real>& p, int64_
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (row >= p.rows || j + i >= p.outputs) continue;
-    grad.at[i] = p.grad.out[p.out_index(row, tree) + j + i];
+    const Real* out = p.grad.out + p.out_index(row, tree) + j + i;
+    const bool squared = p.variance && j + i < p.outputs / 2;
+    grad.at[i] = p.grad_scale() * (squared ? *out - 2 * total.at[i] * out[p.outputs / 2] : *out);
     if (p.read == Read::logsum) grad.at[i] /= total.at[i];
   }
   return grad;
@@ -95,15 +97,12 @@ __device__ __forceinline__ void sum_leaves(const Subtree<Real>& s, Lines<Real> l
       for (int n = 0; n < 16; ++n) sums[n / 4][n % 4] += mass.at[n / 4] * value.at[n % 4];
     }
     // Each exchange hands over half of the rows that a lane still has, which leaves row `quarter`.
-    const auto fold = [&](Real low, Real high, int bit) {
-      return (s.lane & bit ? high : low) +
-             __shfl_xor_sync(kAllLanes, s.lane & bit ? low : high, bit);
-    };
     Quad<Real> total;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Real even = fold(sums[0][i], sums[2][i], 16), odd = fold(sums[1][i], sums[3][i], 16);
-      total.at[i] = fold(even, odd, 8);
+      const Real even = warp_fold(sums[0][i], sums[2][i], 16),
+                 odd = warp_fold(sums[1][i], sums[3][i], 16);
+      total.at[i] = warp_fold(even, odd, 8);
     }
     if (!p.tiled() && row < p.rows && too_small(p, j, total)) p.flag(row, s.tree);
     store_quad(totals + j, kGradients ? total_gradient(p, row, s.tree, j, total) : total);
@@ -121,20 +120,13 @@ __global__ void __launch_bounds__(kMaxSubtreeThreads, kForwardBlocks)
     if (!p.backward) store_attention(s, leaves);
     return;
   }
-  if (p.result.share) add_shares(s, leaves);
+  if (!p.backward && p.has_gate()) add_shares(s, leaves);
   if (p.label) {
     __syncthreads();
     apply_labels(s, leaves);
     __syncthreads();
   }
   sum_leaves<false>(s, leaves);
-}
-
-// A power of two, for the lanes that share the quads of a row and tree.
-__host__ __device__ inline int lanes_per_pair(int64_t width) {
-  int lanes = 1;
-  while (lanes < kWarp && 4 * lanes < width) lanes *= 2;
-  return lanes;
 }
 
 template <class Real>
@@ -154,7 +146,7 @@ __device__ __forceinline__ Quad<Real> total_of_subtrees(const Pass<Real>& p, int
 // replaces each total by its gradient, which is zero for those pairs.
 template <class Real>
 __global__ void add_subtrees(const Pass<Real> p) {
-  const int lanes = lanes_per_pair(p.width), first = 4 * (lane_index() % lanes);
+  const int lanes = lanes_for(p.width / 4), first = 4 * (lane_index() % lanes);
   const int64_t pair = thread_index() / lanes, tree = pair / kTile % p.trees;
   const int64_t row = pair / kTile / p.trees * kTile + pair % kTile;
   int wide = row >= p.rows || p.flagged(row, tree);
@@ -174,35 +166,6 @@ __global__ void add_subtrees(const Pass<Real> p) {
     }
     store_quad(total, q);
   }
-}
-
-// The rare case comes last, so that the other loads need not wait for the flag.
-template <class Real>
-__device__ __forceinline__ double output_of(const Pass<Real>& p, int64_t row, int64_t tree,
-                                            int64_t j, int64_t label) {
-  const Real total = p.sums_of(0, row, tree)[j], highest = p.highest[tree * p.width + j];
-  const Real lowest = p.label ? p.lowest[tree * p.width + label] : 0;
-  if (p.flagged(row, tree)) return p.exact[(row * p.trees + tree) * p.outputs + j];
-  return p.read == Read::mean ? total : log(total) + (double(highest) - lowest);
-}
-
-// `lanes` adjacent lanes, a power of two, share the trees of each output.
-template <class Real>
-__global__ void write_outputs(const Pass<Real> p, int lanes) {
-  const int64_t output = thread_index() >> (31 - __clz(lanes));
-  const int64_t j = output % p.outputs, place = output / p.outputs;
-  const int64_t row = p.join ? place : place / p.trees, first = p.join ? 0 : place % p.trees;
-  const int own = lane_index() & (lanes - 1);
-  double sum = 0;
-  if (row < p.rows) {
-    const int64_t label = p.label ? p.label_of(row) : 0, end = p.join ? p.trees : first + 1;
-#pragma unroll 2
-    for (int64_t tree = first + own; tree < end; tree += lanes) {
-      sum += output_of(p, row, tree, j, label);
-    }
-  }
-  sum = warp_sum(sum, 1, lanes);
-  if (row < p.rows && own == 0) p.result.out[output] = Real(sum);
 }
 
 }  // namespace treeattn::cuda

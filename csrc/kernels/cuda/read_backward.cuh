@@ -61,7 +61,7 @@ __device__ __forceinline__ void add_leaf_gradients(const Subtree<Real>& s, Lines
       const int l = first + lane.g + i / 2 * 8, j = first_output + 2 * lane.t + i % 2;
       if (l >= s.size || j >= outputs) continue;
       const Real factor = p.read == Read::mean ? 1 : values[l * p.width + j];
-      to[l * outputs + j] += factor * sums[0][i] - of_labels[0][i];
+      p.add(to[l * outputs + j], factor * sums[0][i] - of_labels[0][i]);
     }
   }
 }
@@ -92,8 +92,9 @@ __device__ __forceinline__ void read_backward(const Subtree<Real>& s, Lines<Real
   add_leaf_gradients(s, leaves, grad);
   __syncthreads();
   const Real* shares = p.grad.share ? p.grad.share + s.first_leaf() : nullptr;
+  const Real row_weight = p.row_weight * p.grad_scale();
   for_each_leaf(s, [&](int l, Real factor) {
-    leaves[l][s.lane] = grad[l][s.lane] * factor + (shares ? shares[l] * p.row_weight : 0);
+    leaves[l][s.lane] = grad[l][s.lane] * factor + (shares ? shares[l] * row_weight : 0);
   });
 }
 

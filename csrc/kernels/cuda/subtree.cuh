@@ -69,7 +69,7 @@ class Subtree {
   // They are gradients of the masses, except for the attention, where they are of their logarithms.
   __device__ __forceinline__ void split_up(Lines<Real> branch, Lines<Real> mass) const {
     const auto ratio = [](Real grad, Real half) { return grad == 0 ? 0 : grad / half; };
-    Real* gates = p.has_gate() ? gate_lines() : nullptr;
+    Real* gates = p.has_gate() ? p.branch_grad_line(tile, tree * p.n_nodes()) + lane : nullptr;
     Real* given = !p.has_gate() && p.grad.x && row() < p.rows ? p.grad.x + first_given() : nullptr;
     for (int first = size / 2; first > 0; first /= 2) {
       __syncthreads();

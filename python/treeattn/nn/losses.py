@@ -2,18 +2,16 @@
 
 The soft tree's own likelihood rewards mixtures that no hard tree can express. Each function here
 returns a loss for each row and the leaves' shares of the rows; docs/maths.md has the formulas.
-Eager float32 calls on the CPU run csrc/kernels/cpu/loss.cpp, which is tested against these.
+Eager calls run csrc/kernels/loss.h, which is tested against these.
 """
 
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid, softplus
 
-from treeattn.functional import is_eager_on_cpu
-
-Number = TypeVar("Number", float, Tensor)
+from treeattn.functional import is_eager
 
 
 class Read(Protocol):
@@ -30,7 +28,7 @@ class Read(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
-def sharpness(kind: str, trees: int, progress: Number) -> Number:
+def sharpness(kind: str, trees: int, progress: Tensor) -> Tensor:
     """The constant c of the loss for this kind of leaves."""
     if kind == "values":
         return progress * progress
@@ -40,7 +38,7 @@ def sharpness(kind: str, trees: int, progress: Number) -> Number:
 def classes(read: Read, leaves: Tensor, target: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """A label that is no class is an error. Where looking would stall the call, it costs NaN."""
     good = (target >= 0) & (target < leaves.shape[-1])
-    if is_eager_on_cpu(target) and not good.all():
+    if is_eager(target) and target.is_cpu and not good.all():
         wrong = int(target[~good][0])
         raise ValueError(f"a label must be from 0 to {leaves.shape[-1] - 1}, but one is {wrong}")
     costs, share = _classes(read, leaves, target * good, c)

@@ -24,7 +24,8 @@ SHARES = np.concatenate([[0], _TAIL, [0.5], 1 - _TAIL[::-1], [1]])
 
 def quartiles(x: Tensor) -> Tensor:
     """The least value, three quartiles and greatest value of each column, `[5, columns]`."""
-    return x.sort(0).values[[round((len(x) - 1) * k / 4) for k in range(5)]]
+    ordered = x.sort(0).values  # a list as its index would keep a CUDA graph from capturing this
+    return torch.stack([ordered[round((len(x) - 1) * k / 4)] for k in range(5)])
 
 
 class InputRanges(nn.Module):

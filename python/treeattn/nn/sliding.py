@@ -21,7 +21,7 @@ PIECE = 2**22  # numbers in the windows that exist at once
 def sliding_forest(
     x: Codes,
     window: Window,
-    select: Tensor,
+    select: functional.Select,
     negate: Tensor,
     boundary: Tensor,
     leaves: Tensor,
@@ -42,7 +42,7 @@ def sliding_forest(
     lines = max(PIECE // (each * math.prod(counts[1:])), 1)  # positions along the first axis
     rows = max(lines // counts[0], 1)
 
-    def read(codes: Tensor, position: Tensor | None, *trees: Tensor) -> tuple[Tensor, Tensor]:
+    def read(codes: Tensor, position: Tensor | None, *trees: Any) -> tuple[Tensor, Tensor]:
         windows = _unfolded(codes, axes).flatten(1 + len(axes)).contiguous()
         if position is not None:
             position = _Carrier.apply(position, axes, windows.shape)

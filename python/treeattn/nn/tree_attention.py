@@ -13,6 +13,7 @@ from treeattn import functional, logic
 from treeattn.functional import Input
 from treeattn.nn import losses
 from treeattn.nn.decisive import Deciding, decided
+from treeattn.nn.narrowing import Narrowing
 from treeattn.nn.rounding import LeafGrid
 
 LIMITS = {"depth": 20, "slots": 16, "leaf_bits": 8}
@@ -27,7 +28,7 @@ class LossRequest:
         self.loss: Tensor | None = None
 
 
-class TreeAttention(Deciding):
+class TreeAttention(Deciding, Narrowing):
     """Complete binary trees whose every choice is a learnable proposition.
 
     The input is beliefs `[..., in_features, 2]`, bool `[..., in_features]` or `Codes`.
@@ -101,6 +102,7 @@ class TreeAttention(Deciding):
         for parameter, deviation in deviations.items():
             nn.init.normal_(parameter, std=deviation, generator=generator)
         self.progress.zero_()
+        self.widen()
         if self.grid is not None:
             self.grid.reset_parameters()
         if self.leaf_kind == "values":
@@ -164,10 +166,8 @@ class TreeAttention(Deciding):
             )
         kind, leaves = self.leaf_kind, self.rounded_leaves()
         if self._fuses_loss(target, weight):
-            progress = self.progress.item()
-            schedule = losses.sharpness(kind, self.trees, progress), BALANCE * (1 - progress)
-            trees = (self.selection(), self.negate, self.boundary, leaves)
-            return functional.fused_loss(x, trees, target, weight, kind == "values", *schedule)
+            trees, values = (self.choices(), self.negate, self.boundary, leaves), kind == "values"
+            return functional.fused_loss(x, trees, target, weight, self.progress, values, BALANCE)
         sharpness = losses.sharpness(kind, self.trees, self.progress)
         costs, share = getattr(losses, kind)(
             self._reader(x, coarse=True), leaves, target, sharpness
@@ -177,11 +177,17 @@ class TreeAttention(Deciding):
 
     def selection(self) -> Tensor:
         """The logits of each slot's choice of input, `[T, N, K, in_features]`."""
-        if self.select_kind == "softmax":
-            return self.select
-        return logic.categorical(logic.belief(self.select))[..., : self.in_features]
+        if self.select_kind == "address":
+            return logic.categorical(logic.belief(self.select))[..., : self.in_features]
+        listed = self.listed() if self.compact else None
+        return self.select if listed is None else listed.dense(self.in_features)
+
+    def choices(self) -> functional.Select:
+        """What the kernels select by: the shortlists while there are some, or else `selection`."""
+        return self.listed() or self.selection()
 
     def set_progress(self, progress: float) -> None:
+        self.review(progress)
         self.progress.fill_(progress)
         self.noisy = True
         if self.grid is not None:
@@ -204,13 +210,14 @@ class TreeAttention(Deciding):
     def _fuses_loss(self, target: Tensor, weight: Tensor | None) -> bool:
         progress = self.progress
         return (
-            functional.is_eager_on_cpu(progress)
-            and progress.dtype == torch.float32
+            functional.is_eager(progress)
+            and progress.dtype in (torch.float32, torch.float64)
             and not any(given is not None and given.requires_grad for given in (target, weight))
         )
 
     def _reader(self, x: Input, coarse: bool = False) -> losses.Read:
-        nodes = (self.selection(), self.negate, self.boundary)
+        functional.check_input(x, self.in_features, self.leaves.device)
+        nodes = (self.choices(), self.negate, self.boundary)
         return partial(functional.forest, x, *nodes, coarse=coarse)
 
     def checked_target(self, leading: torch.Size, target: Tensor) -> Tensor:

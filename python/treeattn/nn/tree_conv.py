@@ -113,7 +113,7 @@ class TreeConv(Scheduled):
             self._follow(values.detach().flatten(0, -2))
         values = nn.functional.pad(values, self._sides())
         position = values / self.gap.clone() if values.requires_grad else None
-        nodes = (layer.selection(), layer.negate, layer.boundary)
+        nodes = (layer.choices(), layer.negate, layer.boundary)
         window = (self.kernel_size, self.stride, self.dilation)
         inputs = Codes(self.codes(values.detach()), self.ranges, position)
         read = partial(sliding_forest, inputs, window, *nodes)
@@ -170,8 +170,8 @@ class TreeConv(Scheduled):
         return rows.movedim(1, -1).to(self.cuts.dtype).contiguous()
 
     def _normal_cuts(self) -> Tensor:
-        count = self.cuts.shape[1]
-        return torch.special.ndtri(torch.arange(1, count + 1).to(self.cuts) / (count + 1))
+        ranks = torch.arange(1, self.cuts.shape[1] + 1, device=self.cuts.device).to(self.cuts)
+        return torch.special.ndtri(ranks / (len(ranks) + 1))
 
     def _follow(self, values: Tensor) -> None:
         deviation, mean = torch.std_mean(values, 0, correction=0)

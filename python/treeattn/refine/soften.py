@@ -32,6 +32,7 @@ def adopt(layer: TreeAttention, forest: Forest) -> None:
     else:
         places = torch.arange(layer.select.shape[-1], device=device).flip(0)
         select = _signed(layer.select, (new >> places) % 2 == 1)
+    layer.widen()
     layer.select.copy_(select.where(old != new, layer.select))
     layer.negate.copy_(_signed(layer.negate, tensor(forest.stacked("negate"))))
     layer.boundary.copy_(_signed(layer.boundary, tensor(forest.stacked("boundary"))))

@@ -4,7 +4,7 @@
 than a small fit does, and its bookkeeping costs as much as a small step's arithmetic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,6 +24,13 @@ class AdamW:
             p: (torch.zeros_like(p), torch.zeros_like(p), p.new_zeros((), dtype=torch.float32))
             for p in self._parameters
         }
+
+    def replace(self, old: Tensor, new: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+        """`new` takes the place of a parameter, and its running averages after a `change`."""
+        mean, square, steps = self._state.pop(old)
+        self._state[new] = (change(mean), change(square), steps)
+        for parameters in (self._parameters, *(group["params"] for group in self.param_groups)):
+            parameters[:] = [new if p is old else p for p in parameters]
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
@@ -49,6 +56,7 @@ class AdamW:
                 [],
                 steps,
                 fused=True,
+                capturable=parameters[0].is_cuda,
                 amsgrad=False,
                 maximize=False,
                 **settings,
@@ -56,7 +64,7 @@ class AdamW:
 
     def state_dict(self) -> dict[str, list[Tensor]]:
         """The running averages and step counts. The groups' settings are not part of it."""
-        return {"tensors": [tensor for state in self._state.values() for tensor in state]}
+        return {"tensors": [tensor for p in self._parameters for tensor in self._state[p]]}
 
     def load_state_dict(self, state: dict[str, list[Tensor]]) -> None:
         for own, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -20,6 +21,7 @@ from treeattn.nn.tree_attention import TreeAttention
 from treeattn.nn.with_loss import Loss, WithLoss
 from treeattn.train import checkpoint as checkpoints
 from treeattn.train.batches import Batch, Batches, as_batches
+from treeattn.train.capture import CapturedStep, can_capture
 from treeattn.train.history import History
 from treeattn.train.polish_head import can_polish, polish_head
 from treeattn.train.process_group import ProcessGroup, launched_together, own_device
@@ -137,24 +139,33 @@ class _Fit:
 
     def finish(self, progress: bool, polish: bool) -> None:
         start = len(self.history.loss)
-        seeds = count(self.noise_seed + start + 1)
+        device = self.data.device
+
+        def batches() -> Iterator[Batch]:
+            for seed, batch in zip(count(self.noise_seed + start + 1), self.data.training(start)):
+                reseed(seed, device)
+                yield batch
 
         def loss_of(batch: Batch) -> Tensor:
-            reseed(next(seeds), self.data.device)
             torch.clear_autocast_cache()  # under autocast, it holds the last step's weights
             return self.objective(*self._for_loss(batch))
 
+        captures = device.type == "cuda" and self.group.size == 1 and can_capture(self.objective)
         with progress_bar(self.steps, progress and self.group.leads, done=start) as bar:
             self.trainer.run(
                 loss_of,
-                self.data.training(start),
+                batches(),
                 bar=bar,
                 every=self.every,
                 callback=self._pause,
                 combine=partial(self.group.combine, self.module) if self.group.size > 1 else None,
+                wrap=partial(CapturedStep, self.trainer, device) if captures else None,
             )
         if self.best is not None:
             self.module.load_state_dict(self.best)
+        for part in self.module.modules():
+            if isinstance(part, TreeAttention):
+                part.widen()
         if polish and isinstance(self.criterion, TreeAttention) and can_polish(self.criterion):
             self._polish(self.criterion)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,11 @@ from tqdm.auto import tqdm
 from treeattn.nn.schedule import anneal
 from treeattn.nn.tree_attention import TreeAttention
 from treeattn.train.adamw import AdamW
+from treeattn.train.compact import CompactShortlists
 from treeattn.train.history import History
 
 Batch = TypeVar("Batch")
+Step = Callable[[Any], Tensor]
 
 READ_EVERY = 64  # steps; reading the losses waits for the device
 _FORKED_WITHOUT_EXEC = 0x40  # a flag of a Linux process
@@ -57,10 +59,12 @@ class Trainer:
         others = [p for p in module.parameters() if id(p) not in taken]
         groups = [{"params": parameters} for parameters in (choices, leaves, others)]
         self.optimizer = AdamW(groups, betas=(0.9, 0.99))
+        self.shortlists = CompactShortlists(module, self.optimizer)
 
     def set_progress(self, progress: float) -> None:
         self._progress = progress
-        anneal(self.module, progress)
+        with self.shortlists.dense(self.shortlists.are_due(progress)):
+            anneal(self.module, progress)
         rates, slowing = self.rates, min(1, (1 - progress) / (1 - SETTLING))
         choices, leaves, others = self.optimizer.param_groups
         decay = rates.choice_decay if progress < SETTLING else -0.002
@@ -81,34 +85,43 @@ class Trainer:
         every: int = 0,
         callback: Callable[[int], None] | None = None,
         combine: Callable[[Tensor], Tensor] | None = None,
+        wrap: Callable[[Step], Step] | None = None,
     ) -> None:
         """Goes on from where `history` ends, to the step `stop` or else to the end.
 
         Each step takes one batch. `callback` gets the number of steps done, at each multiple of
         `every` and at `stop`. `combine` may change the gradients before they are used; it takes the
-        step's loss and returns the one to record. A loss that is not finite is an error.
+        step's loss and returns the one to record. `wrap` may replace the step from a batch
+        to its loss. A loss that is not finite is an error.
         """
         start, stop = len(self.history.loss), self.steps if stop is None else stop
         batches, losses = iter(batches), []
         if self._progress != start / self.steps:  # a pause must leave no trace
             self.set_progress(start / self.steps)
-        for done in range(start + 1, stop + 1):
+
+        def step(batch: Batch) -> Tensor:
             self.optimizer.zero_grad()
-            loss = loss_of(next(batches))
+            loss = loss_of(batch)
             loss.backward()
             if combine is not None:
                 loss = combine(loss)
             self.optimizer.step()
-            self.set_progress(done / self.steps)
-            losses.append(loss.detach())
-            if bar is not None:
-                bar.update()
-            pause = done == stop or (every > 0 and done % every == 0)
-            if pause or len(losses) == READ_EVERY:
-                _record(torch.stack(losses).tolist(), done, self.history, bar)
-                losses.clear()
-            if pause and callback is not None:
-                callback(done)
+            return loss.detach()
+
+        take = step if wrap is None else wrap(step)
+        with self.shortlists.compact():
+            for done in range(start + 1, stop + 1):
+                losses.append(take(next(batches)))
+                self.set_progress(done / self.steps)
+                if bar is not None:
+                    bar.update()
+                pause = done == stop or (every > 0 and done % every == 0)
+                if pause or len(losses) == READ_EVERY:
+                    _record(torch.stack(losses).tolist(), done, self.history, bar)
+                    losses.clear()
+                if pause and callback is not None:
+                    with self.shortlists.dense():
+                        callback(done)
         self.optimizer.zero_grad()
 
 
