@@ -1,7 +1,7 @@
 # `make test` and `make demo` need Python, make and a C++ compiler, and set up the rest in .venv.
 PYTHON ?= python3
-# The release that CI tests. Any from 2.11 on works: make test TORCH=torch==2.14.1
-TORCH ?= torch==2.13.0
+# The release that CI tests. Any from 2.11 on works: make test TORCH=torch==2.15.0
+TORCH ?= torch==2.16.0
 RESULTS ?= benchmarks/results
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -26,7 +26,7 @@ demo: .venv/installed
 	.venv/bin/python examples/demo.py
 
 lint: .venv/installed
-	.venv/bin/pip install --quiet ruff==0.17.8 mypy==2.5.0 clang-format==23.1.8
+	.venv/bin/pip install --quiet ruff==0.17.9 mypy==2.5.0 clang-format==23.1.8
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy

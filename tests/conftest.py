@@ -113,6 +113,7 @@ def each_isa(monkeypatch, device):
             try:
                 _engine.instruction_set()
             except ValueError:
+                monkeypatch.delenv("TREEATTN_ISA")
                 return
             yield name
 

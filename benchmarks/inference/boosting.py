@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 import lightgbm
-import lleaves
 import numpy as np
 import onnxmltools
 import tl2cgen
 import treelite
 from onnxmltools.convert.common.data_types import FloatTensorType
 
+from inference import lleaves_compiler
 from inference.cases import Case, Table
 from inference.mlp import onnx_session
 from inference.timing import Predict
@@ -96,7 +96,10 @@ def runtimes(table: Table, model: Boosted, rounds: int) -> dict[str, Predict]:
     if not (folder / "onnx").exists():
         folder.mkdir(parents=True, exist_ok=True)
         _build(table, lightgbm.Booster(model_str=model.text), rounds, folder)
-    compiled, session = _lleaves(folder), onnx_session((folder / "onnx").read_bytes())
+    compiled, session = (
+        lleaves_compiler.compiled(folder / "model.txt"),
+        onnx_session((folder / "onnx").read_bytes()),
+    )
     library, output = load_tl2cgen(folder / "tl2cgen.so"), [session.get_outputs()[0].name]
     return {
         "lleaves": lambda rows: table.decide(compiled.predict(rows, n_jobs=1)),
@@ -107,7 +110,7 @@ def runtimes(table: Table, model: Boosted, rounds: int) -> dict[str, Predict]:
 
 def _build(table: Table, booster: lightgbm.Booster, rounds: int, folder: Path) -> None:
     booster.save_model(folder / "model.txt", num_iteration=rounds)
-    _lleaves(folder)
+    lleaves_compiler.compiled(folder / "model.txt")
     trees = treelite.frontend.load_lightgbm_model(folder / "model.txt")
     build_tl2cgen(trees, table.x_train, folder / "tl2cgen.so")
     graph = onnxmltools.convert_lightgbm(
@@ -117,12 +120,6 @@ def _build(table: Table, booster: lightgbm.Booster, rounds: int, folder: Path) -
     )
     graph.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "rows"
     (folder / "onnx").write_bytes(graph.SerializeToString())
-
-
-def _lleaves(folder: Path) -> lleaves.Model:
-    model = lleaves.Model(str(folder / "model.txt"))
-    model.compile(cache=str(folder / "lleaves.o"), raw_score=True, use_fp64=False)
-    return model
 
 
 def build_tl2cgen(trees: treelite.Model, rows: np.ndarray, path: Path) -> None:

@@ -65,5 +65,7 @@ class Metrics:
         variation = (variations + counts * (means - mean) ** 2).sum(0)
         constant = variation <= count * (1e-14 * mean) ** 2
         return float(
-            np.mean(1 - errors.sum(0) / np.where(constant, count * np.square(unit), variation))
+            np.mean(
+                1 - errors.sum(0) / np.where(constant, count * np.asarray(unit) ** 2, variation)
+            )
         )

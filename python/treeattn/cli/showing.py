@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -64,7 +64,7 @@ def _value(x: float, column: Column) -> object:
     if column.categories is not None:
         return x if math.isnan(x) else column.categories[int(x)]
     if column.unit == DATE and math.isfinite(x):
-        return datetime.fromtimestamp(x + column.offset, timezone.utc)
+        return datetime.fromtimestamp(x + column.offset, UTC)
     return x + column.offset
 
 

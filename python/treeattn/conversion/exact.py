@@ -41,7 +41,7 @@ def exact_forest(source: Source) -> tuple[Forest, list[float]]:
     n_columns = source.parsed.num_feature
     conditions, offsets, numbers = _thresholds(parsed, n_columns, source)
 
-    factor = source.factor * float(header("sigmoid_alpha")[0])
+    factor = float(header("sigmoid_alpha")[0])
     share = 1 / np.bincount(own.clip(min=0)).max() if header("average_tree_output")[0] else 1
     leaves = [tree.leaves * (factor * share) for tree in parsed]
     origin = header("base_scores") * factor
@@ -110,7 +110,8 @@ def _thresholds(
     parsed: list[_Parsed], n_columns: int, source: Source
 ) -> tuple[Conditions, list[float], list[np.ndarray]]:
     """The distinct ones, each column's offset, and each tree's numbers among them."""
-    column, value, route = (np.concatenate([tree[k] for tree in parsed]) for k in (1, 2, 3))
+    fields: list[Any] = list(zip(*parsed, strict=True))
+    column, value, route = map(np.concatenate, fields[1:4])
     value = np.where(np.isnan(value), np.inf, value).astype(np.float64)
     offsets = np.zeros(n_columns)
     if source.reads_float64:

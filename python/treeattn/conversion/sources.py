@@ -38,7 +38,6 @@ class Source:
     reads_float64: bool = False
     columns: np.ndarray | None = None  # the column of each of the trees' features
     n_trees: int | None = None  # that count, after early stopping
-    factor: float = 1  # of the scores
 
 
 def refusal(what: str) -> ValueError:
@@ -176,4 +175,4 @@ def _sklearn(fitted: Any) -> Source:
         )
         extra |= {"columns": order, "categories": dict(zip(order.tolist(), lists, strict=False))}
     parsed = treelite.sklearn.import_model(shown)
-    return Source(parsed, str(loss), names, factor=1 + (loss == "exponential"), **extra)
+    return Source(parsed, str(loss), names, **extra)

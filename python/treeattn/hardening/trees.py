@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ from treeattn.model.forest import above, complete_trees
 from treeattn.nn.rounding import MAX_SCALE, LeafGrid, integer_scales, scores
 from treeattn.nn.tree_attention import TreeAttention
 from treeattn.nn.tree_conv import TreeConv
-
-Scored = TypeVar("Scored", Forest, Network)
 
 TASKS = {"classes": Task.CLASSES, "bits": Task.BITS, "values": Task.VALUES}
 _CERTAIN = 40.0  # a logit whose doubt is far below a float32's precision
@@ -75,7 +73,9 @@ def leaf_range(layer: TreeAttention) -> tuple[int, int]:
     return (-255, 0) if layer.leaf_kind == "classes" and layer.out_features > 2 else (-127, 127)
 
 
-def rescaled(forest: Scored, origin: NDArray[np.float64], unit: NDArray[np.float64]) -> Scored:
+def rescaled[Scored: (Forest, Network)](
+    forest: Scored, origin: NDArray[np.float64], unit: NDArray[np.float64]
+) -> Scored:
     """The forest whose values are `origin + unit * v`, where this one gives `v`."""
     step = (unit * forest.unit).astype(np.float32).clip(min=np.finfo(np.float32).tiny)
     return replace(forest, origin=origin + unit * forest.origin, unit=step)

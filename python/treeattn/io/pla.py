@@ -104,11 +104,11 @@ def _decode(body: dict[int, str], n_inputs: int, n_outputs: int) -> tuple[NDArra
     foreign = is_input & ~np.isin(text, list(map(ord, _INPUT_SYMBOLS)))
     if len(stray := np.flatnonzero(foreign | (symbols > NOTHING))):
         side = "an input" if stray[0] % width < n_inputs else "an output"
-        raise refuse(stray[0], f"{stream[stray[0]]!r} cannot be {side}")
+        raise refuse(int(stray[0]), f"{stream[stray[0]]!r} cannot be {side}")
     # A cube may wrap, but it ends with a line. Otherwise one lost symbol would shift all the rest.
     cube_ends = np.arange(width, len(stream) + width, width)
     if len(ragged := cube_ends[~np.isin(cube_ends, line_ends)]):
-        raise refuse(ragged[0] - width, f"the cube does not have {width} symbols")
+        raise refuse(int(ragged[0]) - width, f"the cube does not have {width} symbols")
     cubes = symbols.reshape(-1, width)
     return cubes[:, :n_inputs], cubes[:, n_inputs:]
 

@@ -76,7 +76,7 @@ def windows(stage: Stage, x: np.ndarray) -> NDArray[np.float32]:
 
 def pool(kind: Pool, x: NDArray[np.float32]) -> NDArray[np.float64]:
     if kind is Pool.MAX:
-        return np.nan_to_num(np.fmax.reduce(x, 1))
+        return np.nan_to_num(np.asarray(np.fmax.reduce(x, 1)))
     sums, counts = np.nan_to_num(x).astype(np.float64).sum(1), (~np.isnan(x)).sum(1)
     return sums if kind is Pool.SUM else np.trunc(sums / counts.clip(min=1))
 
@@ -108,9 +108,9 @@ def project(linear: Linear | None, x: NDArray[np.float32]) -> NDArray[np.int32]:
     weighed = levels(linear, x).reshape(len(x), linear.weights.shape[1])
     sums = weighed @ linear.weights.T.astype(np.float64)  # exact: whole numbers below 2**53
     sums = (sums.astype(np.int32) + linear.bias) >> linear.shift
-    return {Activation.RELU: sums.clip(min=0), Activation.ABSOLUTE: abs(sums)}.get(
-        linear.activation, sums
-    )
+    if linear.activation == Activation.RELU:
+        return sums.clip(min=0)
+    return abs(sums) if linear.activation == Activation.ABSOLUTE else sums
 
 
 def features(projection: Linear | None, rows: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -6,7 +6,6 @@ and the kernels pass over it.
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -107,5 +106,5 @@ class Narrowing(Scheduled):
 
 
 def _review_at(progress: float) -> int:
-    """The same for the progress as a layer stores it."""
-    return int(np.float32(progress) * REVIEWS)
+    """The margin makes it the same for a progress that was stored in float32."""
+    return int(progress * REVIEWS + 1e-5)

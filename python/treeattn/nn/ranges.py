@@ -86,7 +86,7 @@ class _Values:
         self.low = np.minimum(self.low, values.amin(0).cpu().double().numpy())
         self.high = np.maximum(self.high, values.amax(0).cpu().double().numpy())
         drawn = np.flatnonzero(self.random.random(len(values)) < self.share)
-        self.kept.append(values[drawn].cpu().double().numpy())
+        self.kept.append(values[torch.from_numpy(drawn)].cpu().double().numpy())
         while (count := sum(map(len, self.kept))) > 2 * self.most:
             self.kept = [np.concatenate(self.kept)[self.random.random(count) < 0.5]]
             self.share /= 2

@@ -1,13 +1,11 @@
 """The few values that leaves and weights may take, so that training can adapt to their rounding."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-
-Array = TypeVar("Array", Tensor, np.ndarray)
 
 ROUND_FROM, FIXED_FROM = 0.3, 0.9  # in progress
 MAX_SCALE = 63  # of a tree's step, in units that all trees share
@@ -23,7 +21,9 @@ class Scheduled(nn.Module):
         raise NotImplementedError
 
 
-def integer_scales(steps: Array, least_unit: float = 0) -> tuple[Array, Any]:
+def integer_scales[Array: (Tensor, np.ndarray)](
+    steps: Array, least_unit: float = 0
+) -> tuple[Array, Any]:
     """Each tree's step as a whole multiple of one unit, and that unit."""
     unit = (steps.max() / MAX_SCALE).clip(min=least_unit)
     return (steps / unit).round().clip(min=1), unit

@@ -56,7 +56,7 @@ class Booster:
         if self.rows.task != Task.VALUES:
             return 1
         squares = np.square(self.rows.scores[:1024] - self.rows.target[:1024]).mean(1)
-        return min(squares.mean(), 2.2 * np.median(squares))  # equal, if they are normal
+        return float(min(squares.mean(), 2.2 * np.median(squares)))  # equal, if they are normal
 
     def _tree(self, splits: list[Split], leaves: NDArray[np.int32], scale: int) -> Tree:
         """A set is a chain of ORs."""

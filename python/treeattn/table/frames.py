@@ -169,7 +169,9 @@ def bulk_numbers(cells: Cells, decimal: str | None) -> tuple[np.ndarray, str, An
     kind = cells.dtype.kind
     if kind in NUMERIC + "Mm" and not isinstance(cells, np.ndarray):  # nullable, or in a time zone
         plain = np.dtype("f8" if kind in NUMERIC else f"{kind}8[us]")
-        cells = cells.to_numpy(plain, na_value=plain.type("nan" if kind in NUMERIC else "nat"))
+        cells = cells.to_numpy(
+            plain, na_value=np.array("nan" if kind in NUMERIC else "nat", plain)[()]
+        )
     if kind in "Mm":
         seconds = (cells - np.zeros((), cells.dtype)) / np.timedelta64(1, "s")
         return np.ma.filled(seconds, np.nan), DATE if kind == "M" else DURATION, None, None

@@ -54,7 +54,9 @@ def holds_numbers(table: Table, cells: Cells, name: str) -> bool:
     labels, codes = categories(table, cells, name)
     counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
     spread = range(0, len(labels), 1 + len(labels) // _SAMPLE_VALUES)
-    rows = {key: counts[at] for at in spread if (key := category_key(labels[at])) not in MISSING}
+    rows = {
+        key: int(counts[at]) for at in spread if (key := category_key(labels[at])) not in MISSING
+    }
     if not rows:  # of no categories, so that what it holds later is unknown and not an error
         return False
     if set(rows) <= {*TRUTHS, "0", "1"}:

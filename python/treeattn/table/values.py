@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from datetime import date, datetime, time, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from numbers import Real
@@ -152,9 +152,7 @@ def _typed(value: Any) -> Quantity | None:
     if isinstance(value, Real | Decimal | np.bool_):
         return _same("", float(Decimal(value) if type(value) is int else value))  # huge is infinite
     if isinstance(value, datetime):
-        return _same(
-            DATE, (value if value.tzinfo else value.replace(tzinfo=timezone.utc)).timestamp()
-        )
+        return _same(DATE, (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp())
     if isinstance(value, timedelta):
         return _same(DURATION, value.total_seconds())
     return _moment(value.isoformat()) if isinstance(value, date | time) else None
@@ -205,7 +203,7 @@ def _midnights(day: str) -> tuple[float, ...] | None:
     def first(formats: Iterable[str]) -> float:
         for format in formats:
             with suppress(ValueError):
-                return datetime.strptime(words, format).replace(tzinfo=timezone.utc).timestamp()
+                return datetime.strptime(words, format).replace(tzinfo=UTC).timestamp()
         return math.nan
 
     if not math.isnan(settled := first(_SETTLED)):

@@ -28,8 +28,7 @@ def blend(forests: Sequence[Forest], weights: Sequence[float] | np.ndarray) -> F
         for tree in forest.trees:
             times = math.ceil(own * tree.scale / unit / (_MAX_SCALE + 0.49))
             scale = max(round(own * tree.scale / unit / times), 1)
-            condition = tree.condition + start * (tree.condition >= 0)
-            condition = condition.astype(np.int32)
+            condition = (tree.condition + start * (tree.condition >= 0)).astype(np.int32)
             trees.append(
                 replace(tree, condition=condition, leaves=times * tree.leaves, scale=scale)
             )

@@ -85,7 +85,9 @@ def _average(forests: list[Forest], own: int) -> Forest:
     scales, unit = integer_scales(np.concatenate(steps) / count)
     trees = [
         replace(
-            tree, condition=tree.condition + np.where(tree.condition < own, at, count - 1) * own
+            tree,
+            condition=tree.condition
+            + own * np.where(tree.condition < own, at, count - 1).astype(np.int32),
         )
         for at, forest in enumerate(forests)
         for tree in forest.trees

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 from sklearn.utils.validation import check_array, column_or_1d
 
-from treeattn.hardening.trees import Scored, rescaled
-from treeattn.model import Label, Task
+from treeattn.hardening.trees import rescaled
+from treeattn.model import Forest, Label, Network, Task
 from treeattn.table.columns import LabelIndex
 from treeattn.table.values import Reading, category_key, label
 from treeattn.text import listing
@@ -45,7 +45,7 @@ class Classes:
         """One number for each row, by which categories are ordered."""
         return (target == np.bincount(target).argmax()) * (1.0 if self.outputs > 1 else -1.0)
 
-    def restore(self, forest: Scored) -> Scored:
+    def restore[Scored: (Forest, Network)](self, forest: Scored) -> Scored:
         return forest
 
 
@@ -64,7 +64,7 @@ class Bits:
     def signal(self, target: np.ndarray) -> np.ndarray:
         return target[:, 0]
 
-    def restore(self, forest: Scored) -> Scored:
+    def restore[Scored: (Forest, Network)](self, forest: Scored) -> Scored:
         return forest
 
 
@@ -85,7 +85,7 @@ class Values:
     def signal(self, target: np.ndarray) -> np.ndarray:
         return target[:, 0]
 
-    def restore(self, forest: Scored) -> Scored:
+    def restore[Scored: (Forest, Network)](self, forest: Scored) -> Scored:
         return rescaled(forest, self.mean, self.deviation)
 
 

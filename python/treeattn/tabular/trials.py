@@ -1,7 +1,7 @@
 """What the learners of a search share: their rows, their limits, and how they try settings."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -92,7 +92,7 @@ class Bench:
     ) -> None:
         self.data, self.train, self.valid = data, data[:n_train], valid
         self.budget, self.settings = budget, settings
-        self.judged = valid[: _MAX_SCORES // data.outputs]
+        self.judged = _with_unseen_classes(valid, self.train)[: _MAX_SCORES // data.outputs]
         self.held = data[: _MAX_SCORES // data.outputs]  # the rows that the quick learners take
         folds = min(_ENOUGH_JUDGED // len(valid), _MOST_FOLDS, n_train // len(valid))
         self.folds = range(1, 1 + folds * (at_random and len(self.held) == len(data)))
@@ -167,3 +167,12 @@ def _bulk(sample: Dataset) -> Bulk | None:
     low, middle, high = np.transpose(quartiles)
     spread = np.where(high > low, high - low, 1)
     return (middle, spread) if (sample.target.std(0) > _LONG_TAIL * spread).any() else None
+
+
+def _with_unseen_classes(valid: Dataset, train: Dataset) -> Dataset:
+    """A class that is too rare to be held out is judged on one of its training rows."""
+    if valid.task != Task.CLASSES or valid.all_rows is not train.all_rows:
+        return valid
+    classes, firsts = np.unique(train.target, return_index=True)
+    unseen = train.indices[firsts[~np.isin(classes, valid.target)]]
+    return replace(valid, indices=np.concatenate([unseen, valid.indices]))

@@ -1,4 +1,4 @@
-"""AdamW on torch's functional form.
+"""AdamW on torch's fused kernel.
 
 `torch.optim.AdamW` gives the same bits, but its first use imports the compiler, which takes longer
 than a small fit does, and its bookkeeping costs as much as a small step's arithmetic.
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 DEFAULTS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
@@ -20,10 +19,14 @@ class AdamW:
     def __init__(self, groups: Iterable[dict[str, Any]], **defaults: Any) -> None:
         self.param_groups = [DEFAULTS | defaults | group for group in groups]
         self._parameters = [p for group in self.param_groups for p in group["params"]]
-        self._state = {
-            p: (torch.zeros_like(p), torch.zeros_like(p), p.new_zeros((), dtype=torch.float32))
-            for p in self._parameters
-        }
+        self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+        self._counts = []  # of each group's steps, so that one addition advances them all
+        for group in self.param_groups:
+            device = group["params"][0].device if group["params"] else "cpu"
+            counts = torch.zeros(len(group["params"]), dtype=torch.float32, device=device)
+            self._counts.append((counts, torch.ones_like(counts)))
+            for p, count in zip(group["params"], counts, strict=True):
+                self._state[p] = (torch.zeros_like(p), torch.zeros_like(p), count)
 
     def replace(self, old: Tensor, new: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         """`new` takes the place of a parameter, and its running averages after a `change`."""
@@ -38,28 +41,23 @@ class AdamW:
 
     @torch.no_grad()
     def step(self) -> None:
-        for group in self.param_groups:
-            parameters = [p for p in group["params"] if p.grad is not None]
-            if not parameters:
+        for group, (counts, ones) in zip(self.param_groups, self._counts, strict=True):
+            if not (parameters := [p for p in group["params"] if p.grad is not None]):
                 continue
-            means, squares, steps = map(
-                list, zip(*(self._state[p] for p in parameters), strict=True)
-            )
-            settings = {name: group[name] for name in ("lr", "weight_decay", "eps")}
-            settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
-            grads: Any = [p.grad for p in parameters]
-            adamw(
-                parameters,
-                grads,
-                means,
-                squares,
-                [],
-                steps,
-                fused=True,
-                capturable=parameters[0].is_cuda,
+            means, squares, steps = zip(*(self._state[p] for p in parameters), strict=True)
+            if len(steps) == len(group["params"]):
+                counts.add_(ones)
+            else:
+                torch._foreach_add_(steps, 1)
+            torch._fused_adamw_(
+                *(parameters, [p.grad for p in parameters], means, squares, (), steps),
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
                 amsgrad=False,
                 maximize=False,
-                **settings,
             )
 
     def state_dict(self) -> dict[str, list[Tensor]]:

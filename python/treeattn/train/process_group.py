@@ -4,13 +4,10 @@ import atexit
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-
-T = TypeVar("T")
 
 
 def launched_together() -> bool:
@@ -31,18 +28,18 @@ class ProcessGroup:
         if distributed and not dist.is_initialized():
             gpu = device if device.type == "cuda" else None
             dist.init_process_group(dist.get_default_backend_for_device(device), device_id=gpu)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self.leads, self.device = self.rank == 0, device
 
-    def leaders(self, value: T) -> T:
+    def leaders[T](self, value: T) -> T:
         """The leader's `value`."""
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values, 0, device=self.device)
         return values[0]
 
-    def gathered(self, value: T) -> list[T]:
+    def gathered[T](self, value: T) -> list[T]:
         """Every process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:

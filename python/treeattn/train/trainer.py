@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from treeattn.train.adamw import AdamW
 from treeattn.train.compact import CompactShortlists
 from treeattn.train.history import History
 
-Batch = TypeVar("Batch")
 Step = Callable[[Any], Tensor]
 
 READ_EVERY = 64  # steps; reading the losses waits for the device
@@ -75,7 +74,7 @@ class Trainer:
         for values in leaves["params"] if self.leaf_centre is not None else ():
             values.detach().add_(self.leaf_centre, alpha=leaves["lr"] * leaves["weight_decay"])
 
-    def run(
+    def run[Batch](
         self,
         loss_of: Callable[[Batch], Tensor],
         batches: Iterable[Batch],

@@ -40,7 +40,9 @@ class Code:
         """An array of the narrowest type, or none at all if its values are equal or count up."""
         numbers = np.ravel(values).astype(np.int64)
         if len(np.unique(numbers)) <= 1:
-            return lambda _: literal(numbers[0] if len(numbers) else 0, cast.removesuffix("_t"))
+            return lambda _: literal(
+                int(numbers[0]) if len(numbers) else 0, cast.removesuffix("_t")
+            )
         if (numbers == np.arange(len(numbers))).all():
             return lambda index: f"({cast})({index})"
         kind = narrowest(numbers)
@@ -49,7 +51,7 @@ class Code:
 
 
 def narrowest(values: ArrayLike) -> str:
-    low, high = np.min(values), np.max(values)
+    low, high = np.asarray(values).min(), np.asarray(values).max()
     kinds = ("uint8", "int8", "uint16", "int16", "int32", "uint32")
     return next(kind for kind in kinds if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
 

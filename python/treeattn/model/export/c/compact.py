@@ -63,7 +63,7 @@ def forest_function(code: Code, name: str, lowered: Lowered) -> str:
     base = code.table(f"{name}_base", leaves.base - least, "uint32_t")
 
     def score(v: object, total: str) -> str:
-        return f"scores[{v}] = (int32_t)({total} + {base(v)} + {literal(least, 'uint32')});"
+        return f"scores[{v}] = (int32_t)({total} + {base(v)} + {literal(int(least), 'uint32')});"
 
     body += (
         leaves.each_sum(score)

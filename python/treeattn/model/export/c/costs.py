@@ -159,7 +159,7 @@ def _forest(lowered: Lowered) -> np.ndarray:
             total += _cost(60, 0, 15 * len(ladders))
             continue
         if group is Group.EQUAL:
-            total += _cost(100, 0, (12 + key + 9 * counts).sum())
+            total += _cost(100, 0, int((12 + key + 9 * counts).sum()))
             continue
         search = 8 * np.log2(counts + 1) if compact.halves(lengths) else 2.5 * counts + 4
         blocks = np.ceil(counts / layout.rungs)
