@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from treeattn.codes import Shortlist
 from treeattn.nn.rounding import Scheduled
 
-SIZES = ((0.1, 16), (0.3, 8), (0.5, 4))  # from this progress on, so many inputs
+SIZES = ((0.06, 16), (0.14, 8), (0.3, 4), (0.6, 2))  # from this progress on, so many inputs
 REVIEWS = 50  # in a run
 _DECIDED = 0.3  # the mean weight of a slot's likeliest input, which no untrained layer has
 _OUT_OF_SIGHT = 20.0  # below the highest logit; a million such inputs weigh 0.002

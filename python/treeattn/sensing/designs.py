@@ -96,7 +96,8 @@ def _band_trees(p: Problem, width: int, pace: int) -> Iterator[nn.Module]:
 
 def _ramps(convolution: nn.Conv1d | nn.Conv2d, *pool: nn.Module) -> Iterator[nn.Module]:
     norm = nn.BatchNorm1d if isinstance(convolution, nn.Conv1d) else nn.BatchNorm2d
-    yield from (round_weights(convolution, _BITS), *pool, norm(convolution.out_channels), nn.ReLU())
+    # After a pool, a gain that turned negative would harden to a stage of its own.
+    yield from (round_weights(convolution, _BITS), norm(convolution.out_channels), *pool, nn.ReLU())
 
 
 def _signal_ramps(p: Problem, width: int, pace: int) -> Iterator[nn.Module]:

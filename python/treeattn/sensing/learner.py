@@ -60,6 +60,9 @@ class Learner:
             standard = kind(self.problem.channels, eps=1e-30).requires_grad_(False)
             layers = list(plan.design.layers(self.problem, plan.width, plan.pace))
         network = nn.Sequential(standard, *layers).to(self.device, torch.float32)
+        for part in network:
+            if isinstance(part, nn.Conv2d):  # pooling and small convolutions are faster so
+                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         standard.get_buffer("running_mean").copy_(self.centre)
         standard.weight.copy_(1 / self.scale)
         standard.eval()
@@ -94,15 +97,22 @@ class Learner:
             for part in network:
                 if isinstance(part, TreeConv):
                     part.layer.boundary.fill_(1)  # so that no slot is left out
+                elif isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
+                    part.momentum = 1.0  # and no ramp is idle
+            network(self._some(_SAMPLE_ROWS[0]))
         return self.hardened(network, _SAMPLE_ROWS[0])
 
     def hardened(self, network: nn.Sequential, rows: int | None = None) -> Network:
-        task, sample = self.data.task, self.sample[:rows]
-        sample = sample.repeat(-(-_SAMPLE_ROWS[0] // len(sample)), *[1] * (sample.dim() - 1))
+        task, sample = self.data.task, self._some(rows)
         with warnings.catch_warnings():  # advice for whoever builds the network
             warnings.filterwarnings("ignore", "a layer's inputs differ")
             hard = harden(network, sample, task="values" if task == Task.VALUES else "bits").network
         return replace(hard, task=task, planar=False)
+
+    def _some(self, rows: int | None) -> Tensor:
+        """The sample's first rows, repeated if they are too few."""
+        sample = self.sample[:rows]
+        return sample.repeat(-(-_SAMPLE_ROWS[0] // len(sample)), *[1] * (sample.dim() - 1))
 
     def _inputs(self, rows: Dataset) -> Tensor:
         x = rows.rows.astype(np.float32).reshape(-1, *self.problem.places, self.problem.channels)

@@ -23,6 +23,7 @@ from treeattn.train.trainer import progress_bar
 
 _PILOT_BYTES, _GROWTH = 4096, 4  # pilots are no larger, and a final run this many times that
 _PACES, _ROOMY = (1, 2, 4), 6  # a faster pace is taken until this width fits
+_MARGIN = 0.01  # of the budget, so that a long run seldom ends too large
 _CLOSE = 1.1  # an error up to this many times the least may be chance
 # A design's error counts times this power of its instructions, so ten times as many must cut it by
 # a tenth. Designs fail on different subjects, so where few groups are held out it takes a third.
@@ -31,7 +32,7 @@ _SOLVED = 2e-3  # a share of the prior's error, below which errors count as equa
 
 # Work, in nanoseconds of one core with AVX2.
 _PILOT_WORK, _FINAL_WORK = 6e9, 24e9
-_LARGE_VALUES, _MAX_SCALING = 4e6, 12  # more data gets more, in proportion
+_LARGE_VALUES, _MAX_SCALING = 4e6, 6  # more data gets more, in proportion
 _PILOT_PASSES, _FINAL_PASSES = 60, 240  # the most over the rows
 _MIN_STEPS = 200
 
@@ -141,7 +142,7 @@ class Search:
         best = None
         for each in [pace] if pace else _PACES[: 1 if budget.max_instructions is None else None]:
             plans = [Plan(design, width, each) for width in design.widths]
-            fitting = bisect(plans, 0.0, key=lambda plan: budget.excess(self.largest(plan)))
+            fitting = bisect(plans, -_MARGIN, key=lambda plan: budget.excess(self.largest(plan)))
             if fitting and (best is None or plans[fitting - 1].width > best.width):
                 best = plans[fitting - 1]
             if best and best.width >= _ROOMY:

@@ -33,8 +33,9 @@ _CLAMPED = 1e-4  # the share of all heights that may pass the top
 _RESTRAINTS = ((0.02, 0), (0.04, 0.1), (0.15, 0.15), (0.4, 0.25))
 _AXES = {
     "restraint": _RESTRAINTS,
+    "haste": (1, 2, 4),  # times the rate; a clean target takes more than a noisy one
     "reads": (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32),  # a share of the columns
-    "bits": (3, 4, 5, 6),
+    "bits": (3, 4, 5, 6, 7),
     "length": (1, 4),
 }
 
@@ -49,14 +50,18 @@ class RampLearner:
         self.levels = np.concatenate([levels(self.inputs, block.rows) for block in blocks])
         self.chosen: dict[str, Any] = {
             "restraint": _RESTRAINTS[0],
+            "haste": 2,
             "reads": 1,
             "bits": 5,
             "length": 1,
         }
 
     def best(self) -> Trial | None:
-        tight = self._count(self.bench.budget, self.inputs, 5) < self._most()
-        axes = _AXES if tight else _AXES | {"bits": (5, 6)}
+        """Weights get all the bits that cost no ramp."""
+        count = partial(self._count, self.bench.budget, self.inputs)
+        free = [bits for bits in (5, 6, 7) if count(bits) == self._most()]
+        self.chosen["bits"] = max(free, default=5)
+        axes = _AXES | ({"bits": free[-1:]} if 7 in free else {})
         trial, self.chosen = self.bench.climb(self.chosen, axes, partial(self._run, 1))
         return trial
 
@@ -76,7 +81,13 @@ class RampLearner:
         return most if excess(most) <= 0 else bisect(range(1, most), 0.0, key=excess)
 
     def _run(
-        self, share: float, restraint: tuple[float, float], reads: float, bits: int, length: int
+        self,
+        share: float,
+        restraint: tuple[float, float],
+        haste: int,
+        reads: float,
+        bits: int,
+        length: int,
     ) -> Trial | None:
         bench, data, width = self.bench, self.data, len(self.inputs.columns)
         order = np.argsort(-self.importance[self.inputs.columns], kind="stable")
@@ -89,7 +100,7 @@ class RampLearner:
         )
         descent = Descent(
             steps=math.ceil(max(steps * bench.settings.effort, 10)),
-            rate=_RATE * min(_NARROW / len(kept), 1) ** 0.5,
+            rate=haste * _RATE * min(_NARROW / len(kept), 1) ** 0.5,
             decay=restraint[0],
             second_rate=min(2 / count**0.5, 1) if data.task == Task.VALUES else 1,
             noise=restraint[1],
