@@ -344,6 +344,12 @@ def test_the_callers_torch_settings_change_nothing(unusual_torch):
         assert fit_with_projections() == expected
 
 
+def test_numpy_may_be_set_to_raise():
+    y = TARGETS["five classes"][1]
+    with np.errstate(all="raise"):
+        assert quick().fit(X, y).predict_proba(X * 1e3).sum() == pytest.approx(400)
+
+
 def test_fits_in_threads_do_not_disturb_each_other():
     with ThreadPoolExecutor(3) as pool:
         assert set(pool.map(fit_with_projections, range(3))) == {fit_with_projections()}

@@ -23,11 +23,15 @@ def _c_type(rows: np.ndarray) -> str:
     return "float" if rows.dtype == np.float32 else f"{rows.dtype}_t"
 
 
-def measure_export(model: Model, rows: np.ndarray, unroll: bool = False, cpu: str = M3) -> dict:
-    """Measures a header's `predict`, compiled as C for the rows' type."""
+def measure_export(
+    model: Model, rows: np.ndarray, unroll: bool = False, cpu: str = M3, whole: bool = False
+) -> dict:
+    """Measures a header's `predict`, compiled as C for the rows' type; or a value's `whole` score."""
     call, value = "return ours_predict(row);", _c_type(rows)
     if model.task is Task.VALUES:
         call = "double values[OURS_N_OUTPUTS]; ours_predict(row, values); return values[0] > 0;"
+        if whole:
+            call = "int32_t scores[OURS_N_OUTPUTS]; ours_scores(row, scores); return scores[0];"
     with tempfile.TemporaryDirectory() as folder:
         model.export(Path(folder, "ours.h"), unroll=unroll, input=value.removesuffix("_t"))
         source = f'#include "{folder}/ours.h"\nint subject(const {value}* row) {{ {call} }}\n'

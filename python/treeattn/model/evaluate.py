@@ -27,6 +27,7 @@ def scores(network: Network, rows: NDArray[np.float32], given: Given = None) -> 
     return np.sum([values.reshape(len(rows), len(network.unit)) for values in added], 0)
 
 
+@np.errstate(under="ignore")
 def expectations(task: Task, values: np.ndarray) -> np.ndarray:
     """The probabilities that logits stand for; or else the values themselves."""
     if task is Task.VALUES:

@@ -62,7 +62,7 @@ class Learner:
         network = nn.Sequential(standard, *layers).to(self.device, torch.float32)
         for part in network:
             if isinstance(part, nn.Conv2d):  # pooling and small convolutions are faster so
-                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                part.to(memory_format=torch.channels_last)
         standard.get_buffer("running_mean").copy_(self.centre)
         standard.weight.copy_(1 / self.scale)
         standard.eval()

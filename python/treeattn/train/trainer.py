@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -126,12 +127,13 @@ class Trainer:
 
 @contextmanager
 def plain_modes(device_type: str) -> Iterator[None]:
-    """Gradients and no autocast, whatever the caller has set: for a learner of its own modules."""
+    """Gradients, no autocast and NumPy's usual errors, whatever the caller has set."""
     avoid_lost_threads()
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device_type, enabled=False),
+        np.errstate(all="warn", under="ignore"),
     ):
         yield
 
