@@ -39,6 +39,7 @@ bench: .venv/installed
 	.venv/bin/python benchmarks/network_prediction.py --out "$(RESULTS)/network_prediction.json"
 	.venv/bin/python benchmarks/embedded.py "$(DATA)" --out "$(RESULTS)/embedded.json"
 	.venv/bin/python benchmarks/budgets.py "$(DATA)" --out "$(RESULTS)/budgets.json"
+	.venv/bin/python benchmarks/against_mlp.py "$(DATA)" --out "$(RESULTS)/against_mlp.json"
 	.venv/bin/python benchmarks/costs.py "$(DATA)" --out "$(RESULTS)/costs.json"
 	.venv/bin/python benchmarks/sensing.py "$(DATA)" --out "$(RESULTS)/sensing.json"
 	.venv/bin/python benchmarks/layer.py --out "$(RESULTS)/layer.json"

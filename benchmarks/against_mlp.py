@@ -1,7 +1,7 @@
 """treeattn within an int8 MLP's flash and instructions on a Cortex-M3, and within half of both.
 
-Both are handed int8 rows, and give a class or a whole score. The MLP is the narrowest that comes
-within the tolerance of the best one's test score, and rounding is taken to cost it nothing.
+Both learn from the same int8 rows, and give a class or a whole score. The MLP is the narrowest that
+comes within the tolerance of the best one's test score, and rounding its weights is taken as free.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from record import record
 
 TABLES = ("letter", "magic", "adult", "california", "pol")
 HIDDEN = (4, 8, 16, 32, 64, 128)
-ROUNDS = 4  # of fitting
+ROUNDS = 3  # of fitting
 
 
 def as_int8(table: Table) -> Table:
@@ -29,7 +29,7 @@ def as_int8(table: Table) -> Table:
         low, high = column.quantile([0.001, 0.999])
         for frame in frames:
             frame[name] = ((frame[name] - low) / (high - low) * 254 - 127).round().clip(-127, 127)
-    frames = [frame.fillna({n: 0 for n in frame.select_dtypes("number")}) for frame in frames]
+    frames = [frame.fillna(dict.fromkeys(frame.select_dtypes("number"), 0)) for frame in frames]
     (cache := table.cache / "int8").mkdir(exist_ok=True)
     return replace(table, cache=cache, frames=(frames[0], frames[1]))
 
@@ -57,7 +57,6 @@ def within(table: Table, flash: int, instructions: int) -> dict | None:
         if min(spare) >= 1:
             trained = table.points(case.named.predict(table.frames[0]), table.targets[0])
             fitting.append((trained, case.describe() | costs))
-        print(size, time, case.describe(), case.model.n_ramps, costs, case.model.costs())
         size = max(int(case.model.nbytes * 0.97 * spare[0] ** (1 + (spare[0] < 1))), 60)
         time = int(case.model.costs().instructions * 0.97 * spare[1])
     return max(fitting, key=lambda pair: pair[0])[1] if fitting else None
@@ -66,13 +65,13 @@ def within(table: Table, flash: int, instructions: int) -> dict | None:
 def main() -> None:
     options, results = parse_arguments(__doc__, TABLES).parse_args(), []
     for name in options.tables:
-        table = load_table(options.data, name, options.cache)
-        network, rounded = rival(table), as_int8(table)
+        table = as_int8(load_table(options.data, name, options.cache))
+        network = rival(table)
         results.append({"table": name, "contender": "int8 MLP"} | network)
-        for share in (1,):
-            own = within(rounded, *(int(share * network[k]) for k in ("flash", "instructions")))
+        for share in (1, 0.5):
+            own = within(table, *(int(share * network[k]) for k in ("flash", "instructions")))
             results.append({"table": name, "contender": "treeattn", "share": share} | (own or {}))
-        print(pd.DataFrame(results[-2:]).to_string(), flush=True)
+        print(pd.DataFrame(results[-3:]).to_string(), flush=True)
     record(options.out, results)
 
 

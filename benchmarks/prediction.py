@@ -3,13 +3,14 @@
 from functools import partial
 from pprint import pprint
 
+import lightgbm
 import numpy as np
 
-from inference import boosting, interfaces, mlp, same_trees, shapes
+from inference import boosting, interfaces, lleaves_compiler, mlp, same_trees, shapes
 from inference.cases import Case, Table, cases, parse_arguments, summary
 from inference.timing import ROWS, batch_ns, call_us, repeated
 from record import record
-from treeattn import _engine
+from treeattn import _engine, convert
 from treeattn.model import Model
 
 TRIAL_ROWS = 2_000  # every rival is timed on these, and those near the fastest on all rows
@@ -96,9 +97,28 @@ def rivals(all_cases: list[Case]) -> dict:
     return {"ratios": ratios, "models": models, "same_trees": same}
 
 
+def converted(table: Table) -> dict:
+    """LightGBM's default model, with categories as sets, in both runtimes."""
+    path = table.cache / "default.txt"
+    if not path.exists():
+        kind = lightgbm.LGBMRegressor if table.regression else lightgbm.LGBMClassifier
+        fitted = kind(n_jobs=1, verbose=-1, random_state=0)
+        fitted.fit(table.x_train, table.y_train, categorical_feature=table.categorical)
+        fitted.booster_.save_model(path)
+    model, rival = convert(path), lleaves_compiler.compiled(path)
+    rows = repeated(table.x_test, 20_000)
+    times = {
+        "ns": batch_ns(partial(model.predict, threads=1), rows),
+        "lleaves_ns": batch_ns(lambda batch: table.decide(rival.predict(batch, n_jobs=1)), rows),
+    }
+    ratio = round(times["lleaves_ns"] / times["ns"], 2)
+    return {"table": table.name, "bytes": model.nbytes, **times, "ratio": ratio}
+
+
 def main() -> None:
     parts = {
         "rivals": lambda: rivals(list(cases(options))),
+        "converted": lambda: [converted(case.table) for case in cases(options)],
         "interfaces": lambda: {c.table.name: interfaces.through_each(c) for c in cases(options)},
         "shapes": lambda: list(map(shapes.measure, shapes.SHAPES)),
     }

@@ -26,7 +26,7 @@ def _c_type(rows: np.ndarray) -> str:
 def measure_export(
     model: Model, rows: np.ndarray, unroll: bool = False, cpu: str = M3, whole: bool = False
 ) -> dict:
-    """Measures a header's `predict`, compiled as C for the rows' type; or a value's `whole` score."""
+    """Measures a header's `predict`, as C for the rows' type; or a value's `whole` score."""
     call, value = "return ours_predict(row);", _c_type(rows)
     if model.task is Task.VALUES:
         call = "double values[OURS_N_OUTPUTS]; ours_predict(row, values); return values[0] > 0;"

@@ -162,9 +162,7 @@ def _fit_sensed(request: Request) -> tuple[Model, History, str]:
     estimator, report = _fitted(request, kind, train, valid, subject, channel_names=names)
     schema = estimator.model_.schema
     schema = replace(schema, sensor=replace(schema.sensor, **facts), reading=reading)
-    report = (
-        f"{report.replace('whole groups', f'whole {train.held_out}')}\nchose {estimator.design_}"
-    )
+    report = report.replace("whole groups", f"whole {train.held_out}")
     return Model(estimator.model_.network, schema), estimator.history_, report
 
 
@@ -193,7 +191,10 @@ def _fitted(
         **more,
     )
     score = f"{'accuracy' if train.classify else 'R2'} {estimator.validation_score_:.4f}"
-    return estimator, f"{task}\nvalidation {score}, on {estimator.validation_}"
+    return (
+        estimator,
+        f"{task}\nvalidation {score}, on {estimator.validation_}\nchose {estimator.design_}",
+    )
 
 
 def _read_arrays(request: Request) -> tuple[Sensed, Sensed | None]:

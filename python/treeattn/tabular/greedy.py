@@ -49,6 +49,8 @@ class GreedyLearner:
             "pace": _PACES[1 + (splits > 1500) + (splits > len(self.data))],
             "leaves": int(np.clip(2 ** np.round(np.log2(splits + 1) / 2), 4, 32)),
         }
+        if bench.bulk is not None:  # a tree that lacks a column spreads the tail over the bulk
+            self.chosen["pace"] = _PACES[1]
 
     def best(self) -> Trial | None:
         axes: dict[str, Any] = {"pace": _PACES, "leaves": _LEAVES}
@@ -78,10 +80,11 @@ class GreedyLearner:
 
     def _boosting(self, pace: Pace, leaves: int) -> Boosting:
         bench, bits = self.bench, 4 if self.bench.budget.max_bytes else 5
+        rows = min(_MIN_ROWS, len(self.data) // 10 + 1)
         if bench.bulk is not None:  # the bulk needs as many levels as it would alone
             reach = (np.ptp(self.data.target, 0) / bench.bulk[1]).max()
             bits += min(math.ceil(math.log2(reach)), 12)
-        rows = min(_MIN_ROWS, len(self.data) // 10 + 1)
+            rows = 1  # what is left of one far row would steer all later trees
         return Boosting(Growth(leaves, rows, 1, _PRICE, *pace[1:]), pace[0], bits)
 
     def _run(

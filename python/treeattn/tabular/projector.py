@@ -15,10 +15,13 @@ from treeattn.nn.rounding import ROUND_FROM, Scheduled, best_step
 MAX_INPUTS = 1024
 _REACH = 2.0  # the cuts span this many deviations on either side
 _MIN_DEVIATION = 40.0  # in levels
+_MEDIANS_SHARE = 0.03  # of the budget, from which their bytes are worth saving
 _TAILS = 0.005  # of the rows on either side may be clamped
 
 
-def projection_inputs(rows: NDArray[np.float32], offered: list[int]) -> Linear:
+def projection_inputs(
+    rows: NDArray[np.float32], offered: list[int], max_bytes: int | None = None
+) -> Linear:
     """A projection without outputs yet, on the first of the `offered` columns that vary."""
     columns: list[int] = []
     ranges = []
@@ -31,6 +34,10 @@ def projection_inputs(rows: NDArray[np.float32], offered: list[int]) -> Linear:
                 ranges.append((low, median, high))
     order = np.argsort(columns).astype(np.intp)
     low, median, high = np.reshape(ranges, (-1, 3))[order].T
+    if max_bytes is not None and len(columns) > _MEDIANS_SHARE * max_bytes:
+        # A window around the median may cost a bit of precision, and saves the median's byte.
+        reach = np.maximum(high - median, median - low)
+        low, high = median - reach, median + reach
     return reading(np.array(columns, int)[order], low, median, high)
 
 

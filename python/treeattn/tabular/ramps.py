@@ -16,9 +16,9 @@ from treeattn.model.forest import RAMP_TOP, settled
 from treeattn.refine.scored import Descent, train_ramps
 from treeattn.tabular.blend import reading_only
 from treeattn.tabular.budget import Budget
-from treeattn.tabular.dataset import Dataset
+from treeattn.tabular.dataset import Dataset, evaluate
 from treeattn.tabular.importance import importances
-from treeattn.tabular.trials import Bench, Trial
+from treeattn.tabular.trials import ALL_ROWS, Bench, Trial
 from treeattn.train.history import History
 from treeattn.train.seeds import derive
 
@@ -26,6 +26,7 @@ _MOST, _ROWS_PER_RAMP, _FEWEST_CUT = 256, 40, 16  # ramps
 _STEPS_PER_ROOT = 64  # of the rows
 _WORK = 1.5e9  # of one run, in nanoseconds of a core with AVX2
 _RATE, _NARROW = 0.015, 32  # the rate falls with the root of more inputs than this
+_ATTEMPTS = 6  # at the last fit of a few ramps, which may settle badly but cannot memorise
 _SAMPLE_ROWS = 10_000
 _CLAMPED = 1e-4  # the share of all heights that may pass the top
 
@@ -57,11 +58,11 @@ class RampLearner:
         }
 
     def best(self) -> Trial | None:
-        """Weights get all the bits that cost no ramp."""
+        """Weights get all the bits that cost no ramp. Where ramps are scarce, each must count."""
         count = partial(self._count, self.bench.budget, self.inputs)
         free = [bits for bits in (5, 6, 7) if count(bits) == self._most()]
-        self.chosen["bits"] = max(free, default=5)
-        axes = _AXES | ({"bits": free[-1:]} if 7 in free else {})
+        self.chosen |= {"bits": free[-1]} if free else {"bits": 4, "length": 4}
+        axes = _AXES | ({"bits": free[-1:]} if 7 in free else {} if free else {"length": (4,)})
         trial, self.chosen = self.bench.climb(self.chosen, axes, partial(self._run, 1))
         return trial
 
@@ -107,8 +108,8 @@ class RampLearner:
             bits=bits,
         )
 
-        def fit(fold: int) -> tuple[Forest, list[float]]:
-            places, seed = bench.places(fold), derive(bench.settings.seed, 2)
+        def fit(fold: int, attempt: int = 0) -> tuple[Forest, list[float]]:
+            places, seed = bench.places(fold), derive(bench.settings.seed, 2 + attempt)
             x, tried = self.levels[np.ix_(places, kept)], count
             while True:  # trained weights may take a few bytes more than random ones
                 forest, losses = _trained(data[places], x, inputs, tried, descent, seed)
@@ -116,12 +117,17 @@ class RampLearner:
                     return forest, losses
                 tried = min(int(tried / (1 + excess)), tried - 1)
 
+        def refit(fold: int) -> Forest:
+            attempts = _ATTEMPTS if fold == ALL_ROWS and count < self._most() / 2 else 1
+            forests = [fit(fold, attempt)[0] for attempt in range(attempts)]
+            return min(forests, key=lambda f: attempts == 1 or evaluate(f, data[:50_000]).error)
+
         forest, losses = fit(0)
         if not self.ranked:
             self.importance += importances(forest, data.blocks()[0][:2048].rows)
             self.ranked = True
         history, offered = History(losses, metric=data.metric), self.inputs.columns.tolist()
-        return bench.trial(("ramps",), forest, history, lambda k: fit(k)[0], frozenset(offered))
+        return bench.trial(("ramps",), forest, history, refit, frozenset(offered))
 
 
 def _step_work(inputs: int, ramps: int, outputs: int) -> float:

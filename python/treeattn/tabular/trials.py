@@ -1,5 +1,6 @@
 """What the learners of a search share: their rows, their limits, and how they try settings."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -20,6 +21,7 @@ from treeattn.train.history import History
 _SOLVED = 1e-3  # a share of the prior's error that leaves nothing to gain
 _MAX_SCORES = 2**24  # rows times outputs that are held at once
 _LONG_TAIL = 3  # a deviation of so many interquartile ranges; a normal's is 0.74
+_TAIL = 0.1  # the power of the plain error, which one row can move a hundredfold
 _CHANCE = 0.3  # over the root of the judged rows, the share of the error that a setting must gain
 _ENOUGH_JUDGED, _MOST_FOLDS = 3000, 5
 
@@ -54,7 +56,7 @@ class Trial:
 class Judge:
     """The mean squared error of values or probabilities, on some rows.
 
-    A few rows of a long tail would decide it, so there the `bulk` counts as much again.
+    A few rows of a long tail would decide it, so there the `bulk` counts for most.
     """
 
     def __init__(self, rows: Dataset, bulk: Bulk | None) -> None:
@@ -68,7 +70,7 @@ class Judge:
             return error
         middle, spread = self.bulk
         own, true = (np.arcsinh((v - middle) / spread) for v in (values, self.expected))
-        return (error * self._mean_square(own - true)) ** 0.5
+        return error**_TAIL * self._mean_square(own - true) ** (1 - _TAIL)
 
     def _mean_square(self, differences: np.ndarray) -> float:
         return float((self.shares @ np.square(differences, dtype=np.float64)).sum())
@@ -110,7 +112,7 @@ class Bench:
     def inputs(self) -> Linear:
         """How projections read each column."""
         offered = self.bins.ranking() if self.settings.projections != 0 else []
-        return projection_inputs(self.sample.rows, offered)
+        return projection_inputs(self.sample.rows, offered, self.budget.max_bytes)
 
     def places(self, fold: int) -> Indices:
         """Of the rows that a fold trains on, among the `held`."""
@@ -137,6 +139,11 @@ class Bench:
     ) -> Trial:
         values = self.judged.values(forest)
         error = max(self.error(values), self.solved / 2)
+        if self.settings.verbose:
+            size = self.budget.size(forest)
+            print(
+                f"tried {' and '.join(design)}: {size:,} bytes, error {error:.4g}", file=sys.stderr
+            )
         return Trial(design, forest, values, error, history, cache(refit), offered)
 
     def climb(

@@ -8,6 +8,7 @@ from treeattn.model.export.c.code import Code, block, literal, loop, stored
 from treeattn.model.export.c.values import Values
 from treeattn.model.forest import RAMP_TOP, Activation, Forest, Linear
 
+_NARROW = ("int8_t", "uint8_t", "int16_t")
 _MOST_SUMS = 6  # that stay in a Cortex-M's registers
 _MIN_STRETCH = 10  # terms; shorter ones do not repay taking two lanes apart
 _ACTIVATIONS = {Activation.RELU: "sum < 0 ? 0 : sum", Activation.ABSOLUTE: "sum < 0 ? -sum : sum"}
@@ -20,10 +21,14 @@ TREEATTN_INLINE int32_t @clamp(int32_t x, int32_t size) {
 def levels(code: Code, name: str, linear: Linear, values: Values, columns: np.ndarray) -> str:
     """A function that writes one place's levels. `columns` are the channels' places from there."""
     column = code.table(f"{name}_column", columns[linear.columns])("i")
-    exponent = code.table(f"{name}_exponent", linear.exponent)
     offset = code.table(f"{name}_offset", linear.offset, "int32_t")
     clamp = code.define("clamp", _CLAMP)
-    steps = f"{values.steps(code)}(key, {exponent('i')}) - ({offset('i')})"
+    if values.kind in _NARROW and np.isin(linear.exponent, range(15)).all():  # cannot overflow
+        scale = code.table(f"{name}_scale", 1 << linear.exponent.astype(np.int64))
+        steps = f"key * {scale('i')}"
+    else:
+        steps = f"{values.steps(code)}(key, {code.table(f'{name}_exponent', linear.exponent)('i')})"
+    steps += f" - ({offset('i')})"
     if linear.gain is not None:
         steps = f"{clamp}({steps}, 32767) * {code.table(f'{name}_gain', linear.gain)('i')} >> 8"
     level = f"{clamp}({steps}, 127)"
