@@ -38,8 +38,15 @@ def test_an_interaction_is_found_among_many_columns():
 def test_the_bulk_of_a_long_tailed_target_is_still_learned(sign):
     X, fresh = normal(2000, 4, seed=3)
     y, answers = (sign * np.exp(2.5 * z[:, 2]) for z in (X, fresh))
-    predicted = fitted(Regressor, X, y, effort=1).predict(fresh)
+    predicted = fitted(Regressor, X, y).predict(fresh)
     assert np.median(abs(predicted / answers - 1)) <= 0.1
+
+
+def test_a_noisy_long_tail_is_not_memorised():
+    X, fresh = normal(5000, 6)
+    mean, answers = (np.exp(1.5 * z[:, 0] + (z[:, 1] > 0)) for z in (X, fresh))
+    y = mean * np.random.default_rng(1).lognormal(-0.5, 1, 5000)
+    assert fitted(Regressor, X, y).score(fresh, answers) > 0.4
 
 
 def test_a_smooth_target_gets_ramps_and_steps_get_trees():

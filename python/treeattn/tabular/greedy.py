@@ -23,6 +23,7 @@ from treeattn.train.seeds import derive
 
 _PRICE = 1.0  # in nats, of a slot
 _MIN_ROWS = 5  # of a leaf
+_CLEAN = 0.1  # a share of the prior's error, below which a far row is no noise
 _MAX_COLUMNS = 1024
 _HISTOGRAM = 2**13  # sums of one leaf, which limit the thresholds of a wide table
 _WORK = 2e9  # of one run, in nanoseconds of a core with AVX2
@@ -48,6 +49,7 @@ class GreedyLearner:
             "conditions": next((n for n in _CONDITIONS if n and n > ranked), None),
             "pace": _PACES[1 + (splits > 1500) + (splits > len(self.data))],
             "leaves": int(np.clip(2 ** np.round(np.log2(splits + 1) / 2), 4, 32)),
+            "rows": min(_MIN_ROWS, len(self.data) // 10 + 1),
         }
         if bench.bulk is not None:  # a tree that lacks a column spreads the tail over the bulk
             self.chosen["pace"] = _PACES[1]
@@ -57,7 +59,11 @@ class GreedyLearner:
         budget = self.bench.budget
         if budget.max_instructions is not None or (budget.max_bytes or math.inf) < _FEW_BYTES:
             axes = {"conditions": _CONDITIONS} | axes
-        trial, self.chosen = self.bench.climb(self.chosen, axes, partial(self._run, None, 1))
+        bench, run = self.bench, partial(self._run, None, 1)
+        trial, self.chosen = bench.climb(self.chosen, axes, run)
+        if trial and bench.bulk is not None and trial.error < _CLEAN * bench.prior_error:
+            # What is left of one far row steers all later trees, unless it can have its own leaf.
+            trial, self.chosen = bench.climb(self.chosen, {"rows": (self.chosen["rows"], 1)}, run)
         return trial
 
     def smaller(self, share: float) -> Trial | None:
@@ -78,20 +84,24 @@ class GreedyLearner:
         kinds = np.array([group.kind == Kind.EQUALS for group in encoder.groups])
         return encoder, Bins(np.concatenate([encoder.codes(b.rows) for b in blocks]), counts, kinds)
 
-    def _boosting(self, pace: Pace, leaves: int) -> Boosting:
+    def _boosting(self, pace: Pace, leaves: int, rows: int) -> Boosting:
         bench, bits = self.bench, 4 if self.bench.budget.max_bytes else 5
-        rows = min(_MIN_ROWS, len(self.data) // 10 + 1)
         if bench.bulk is not None:  # the bulk needs as many levels as it would alone
             reach = (np.ptp(self.data.target, 0) / bench.bulk[1]).max()
             bits += min(math.ceil(math.log2(reach)), 12)
-            rows = 1  # what is left of one far row would steer all later trees
         return Boosting(Growth(leaves, rows, 1, _PRICE, *pace[1:]), pace[0], bits)
 
     def _run(
-        self, base: Trial | None, share: float, conditions: int | None, pace: Pace, leaves: int
+        self,
+        base: Trial | None,
+        share: float,
+        conditions: int | None,
+        pace: Pace,
+        leaves: int,
+        rows: int,
     ) -> Trial | None:
         bench, data, budget = self.bench, self.data, self.bench.budget.scaled(share)
-        (encoder, bins), boosting = self.binned(conditions), self._boosting(pace, leaves)
+        (encoder, bins), boosting = self.binned(conditions), self._boosting(pace, leaves, rows)
         start, train = base.forest if base else None, data[: len(bench.train)]
         codes = np.concatenate([bins.codes[: len(train)], bins.codes[len(data) :]])
         booster = Booster(_beside(train, bench.judged, base), replace(bins, codes=codes), boosting)
@@ -101,11 +111,11 @@ class GreedyLearner:
 
         def refit(fold: int) -> Forest:
             first, places = base.refit(fold) if base else None, bench.places(fold)
-            rows = data[places]
-            again = Booster(rows.scored(first), replace(bins, codes=bins.codes[places]), boosting)
-            for tried in range(math.ceil(trees * len(rows) / len(train))):
+            own = data[places]
+            again = Booster(own.scored(first), replace(bins, codes=bins.codes[places]), boosting)
+            for tried in range(math.ceil(trees * len(own) / len(train))):
                 again.grow(derive(bench.settings.seed, tried))
-            final = partial(_forest, rows, encoder, first, again)
+            final = partial(_forest, own, encoder, first, again)
             return final(_fitting(budget, final, len(again.trees)))
 
         history = base.history if base else History(booster.losses[:trees], metric=data.metric)

@@ -105,8 +105,8 @@ class Bench:
         self.bins = BinMapper(self.sample.rows, data.categorical, target, self.sample.weight, 512)
         self.bulk = _bulk(self.sample) if data.task == Task.VALUES else None
         self.error = Judge(self.judged, self.bulk)
-        prior = self.error(self.judged.values(data.constant_forest()))
-        self.solved = _SOLVED * max(prior, 1e-12) * (1 if self.bulk is None else _SOLVED)
+        self.prior_error = self.error(self.judged.values(data.constant_forest()))
+        self.solved = _SOLVED * max(self.prior_error, 1e-12) * (1 if self.bulk is None else _SOLVED)
 
     @cached_property
     def inputs(self) -> Linear:
