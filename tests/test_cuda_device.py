@@ -142,6 +142,7 @@ def network(kind):
 
 @pytest.mark.parametrize("kind", ["table", "signal"])
 def test_fit_replays_graphs_that_do_what_the_steps_would(gpu, kind, monkeypatch):
+    monkeypatch.setattr("treeattn.nn.narrowing.MIN_LOGITS", 0)
     x = torch.randn(301, 2, 16, generator=torch.manual_seed(1))
     y, replay, replays = (x[:, 0].sum(1) > 0).long(), torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))

@@ -89,6 +89,16 @@ def test_an_input_that_does_not_exist_is_named(wrong):
         LISTED[0].native(t)
 
 
+@pytest.fixture(autouse=True)
+def small_layers_narrow_too(monkeypatch):
+    monkeypatch.setattr("treeattn.nn.narrowing.MIN_LOGITS", 0)
+
+
+def test_a_small_layer_stays_dense(monkeypatch):
+    monkeypatch.undo()
+    assert own_loop(new_layer(), 250).shortlist is None
+
+
 def new_layer():
     return TreeAttention(40, 2, depth=2, trees=3, leaves="classes", generator=torch.manual_seed(0))
 
@@ -106,7 +116,7 @@ def own_loop(layer, stop, decay=0.0):
 @pytest.mark.parametrize("decay", [0, 0.05])
 def test_a_users_own_loop_narrows_and_the_dense_layer_agrees(decay):
     layer = own_loop(new_layer(), 300, decay)
-    assert layer.shortlist.shape == (3, 3, 4, 4)
+    assert layer.shortlist.shape == (3, 3, 4, 2)
     assert layer.select.shape == (3, 3, 4, 40)
     listed = layer.loss(X, Y)
     torch.testing.assert_close(listed, layer.eval().loss(X, Y), rtol=1e-3, atol=1e-4)

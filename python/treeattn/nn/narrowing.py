@@ -14,6 +14,7 @@ from treeattn.nn.rounding import Scheduled
 
 SIZES = ((0.06, 16), (0.14, 8), (0.3, 4), (0.6, 2))  # from this progress on, so many inputs
 REVIEWS = 50  # in a run
+MIN_LOGITS = 100_000  # a smaller layer would save little time, and has no slot to spare
 _DECIDED = 0.3  # the mean weight of a slot's likeliest input, which no untrained layer has
 _OUT_OF_SIGHT = 20.0  # below the highest logit; a million such inputs weigh 0.002
 
@@ -82,6 +83,8 @@ class Narrowing(Scheduled):
         if not sizes or self.in_features < 2 * sizes[-1] or self.select_kind != "softmax":
             return 0
         if type(select) is not nn.Parameter or not select.requires_grad or select.is_meta:
+            return 0
+        if select.shape[:-1].numel() * self.in_features < MIN_LOGITS:
             return 0
         if self.shortlist is None and not select.softmax(-1).amax(-1).mean() >= _DECIDED:
             return 0

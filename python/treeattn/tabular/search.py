@@ -21,7 +21,7 @@ from treeattn.train.history import History
 _CLEARLY = 1.1  # an error this many times another is clearly worse
 # Descent goes on if its pilot's error is within this factor of the best so far: under a budget, and
 # without one, where it can join a blend. A large table's last run is far longer, which raises them.
-_PROMISING = (1.03, 1.25)
+_PROMISING = (1.1, 1.25)
 _FINALISTS, _NEAR = 5, 1.15  # that are judged on further folds, and how far behind they may be
 _THRIFT = 0.005  # an error counts times this power of the bytes: ten times as many must gain 1%
 _ROOM = 0.25  # of the budget, which further trees need to be of use
