@@ -197,26 +197,33 @@ TREEATTN_INLINE void filter(const StageCall& call, uint32_t position, size_t row
   const uint32_t* middle = call.places + call.window.taps() / 2;
   int32_t largest = 0;
   for (const Filter each : bank) largest = each.scale > largest ? each.scale : largest;
+  // A store may alias anything, so what the loops need is read before them.
+  const Map target = call.stage.target;
+  const size_t step = (target.index(position, 1) - target.index(position, 0)) * call.length;
+  int32_t* to = call.to + target.index(position, 0) * call.length + row;
+  const float* levels = call.levels;
+  const Filter *first = bank.data(), *end = first + bank.size();
+  const bool adds = call.stage.adds;
   for (size_t c = 0; c < channels; ++c) {
     Lanes steps[1 << Filter::kMaxScale], boxes[Filter::kMaxScale + 1][2], sum{}, rise{};
     for (int32_t scale = 0, t = 0; scale <= largest; ++scale) {
       for (; t < 1 << scale; ++t) {
-        const Lanes later = load<Lanes>(call.levels + (middle[t] * channels + c) * kLanes);
-        const Lanes earlier = load<Lanes>(call.levels + (middle[-1 - t] * channels + c) * kLanes);
+        const Lanes later = load<Lanes>(levels + (middle[t] * channels + c) * kLanes);
+        const Lanes earlier = load<Lanes>(levels + (middle[-1 - t] * channels + c) * kLanes);
         sum += later + earlier, rise += steps[t] = later - earlier;
       }
       boxes[scale][Filter::kSum] = sum, boxes[scale][Filter::kRise] = rise;
     }
     const int32_t* weights = call.bands;
-    for (size_t f = 0; f < bank.size(); ++f) {
-      const Filter each = bank[f];
+    for (const Filter* f = first; f < end; ++f, to += step) {
+      const Filter each = *f;
       Lanes total{};
       if (each.kind < Filter::kFirstBand) {
         total = boxes[each.scale][each.kind];
       } else {
         for (int32_t t = 0; t < each.half(); ++t) total += steps[t] * *weights++;
       }
-      put(call, position, c * bank.size() + f, row, each.value(total));
+      store(to, adds ? each.value(total) + load<Lanes>(to) : each.value(total));
     }
   }
 }
@@ -273,7 +280,7 @@ __attribute__((flatten)) void TREEATTN_ISA::run_stage(const StageCall& call) {
 
 __attribute__((flatten)) void TREEATTN_ISA::to_lines(const float* rows, ptrdiff_t row_step,
                                                      size_t count, size_t columns, float* lines,
-                                                     size_t length) {
+                                                     size_t length, size_t line_step) {
   for (size_t first = 0; first < length; first += kWords) {
     const float* starts[kWords];
     for (size_t r = 0; r < kWords; ++r) {
@@ -283,7 +290,7 @@ __attribute__((flatten)) void TREEATTN_ISA::to_lines(const float* rows, ptrdiff_
       const size_t column = next + 4 < columns ? next : columns - 4;
       Words four[4];
       load_columns(starts, column, four);
-      for (size_t i = 0; i < 4; ++i) store(lines + (column + i) * length + first, four[i]);
+      for (size_t i = 0; i < 4; ++i) store(lines + (column + i) * line_step + first, four[i]);
     }
   }
 }

@@ -26,6 +26,6 @@ TREEATTN_FOR_EACH_ISA(void run_stage(const StageCall& call);)
 
 // The lines of rows of at least four floats. They repeat the last row up to their length.
 TREEATTN_FOR_EACH_ISA(void to_lines(const float* rows, ptrdiff_t row_step, size_t count,
-                                    size_t columns, float* lines, size_t length);)
+                                    size_t columns, float* lines, size_t length, size_t line_step);)
 
 }  // namespace treeattn

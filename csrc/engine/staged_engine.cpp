@@ -79,15 +79,23 @@ class StagedEngine::Chunk {
   void read(const T* data, const Rows& rows) {
     const ptrdiff_t columns = engine_.network_.input.size(), count = count_, length = length_;
     float* lines = room(input_, columns * length);
+    const bool in_squares = rows.column_step == 1 && columns >= 4 && count > 1;
     if constexpr (std::is_same_v<T, float>) {
-      if (rows.column_step == 1 && columns >= 4 && count > 1) {
+      if (in_squares) {
         return TREEATTN_ON(engine_.isa_,
-                           to_lines(data, rows.row_step, count, columns, lines, length));
+                           to_lines(data, rows.row_step, count, columns, lines, length, length));
       }
     }
     for (ptrdiff_t first = 0; first < count; first += kLineStep) {
       const ptrdiff_t end = std::min<ptrdiff_t>(first + kLineStep, count);
-      for (ptrdiff_t c = 0; c < columns; ++c) {
+      if (in_squares) {
+        float* floats = room(levels_, columns * kLineStep);
+        for (ptrdiff_t r = first; r < end; ++r)
+          std::copy_n(data + r * rows.row_step, columns, floats + (r - first) * columns);
+        TREEATTN_ON(engine_.isa_, to_lines(floats, columns, end - first, columns, lines + first,
+                                           kLineStep, length));
+      }
+      for (ptrdiff_t c = 0; !in_squares && c < columns; ++c) {
         for (ptrdiff_t r = first; r < end; ++r)
           lines[c * length + r] = data[r * rows.row_step + c * rows.column_step];
       }

@@ -41,7 +41,7 @@ def exact_forest(source: Source) -> tuple[Forest, list[float]]:
     n_columns = source.parsed.num_feature
     conditions, offsets, numbers = _thresholds(parsed, n_columns, source)
 
-    factor = float(header("sigmoid_alpha")[0])
+    factor = source.factor or float(header("sigmoid_alpha")[0])
     share = 1 / np.bincount(own.clip(min=0)).max() if header("average_tree_output")[0] else 1
     leaves = [tree.leaves * (factor * share) for tree in parsed]
     origin = header("base_scores") * factor

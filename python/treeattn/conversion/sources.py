@@ -38,6 +38,7 @@ class Source:
     reads_float64: bool = False
     columns: np.ndarray | None = None  # the column of each of the trees' features
     n_trees: int | None = None  # that count, after early stopping
+    factor: float | None = None  # of the scores, which some releases of treelite leave out
 
 
 def refusal(what: str) -> ValueError:
@@ -175,4 +176,4 @@ def _sklearn(fitted: Any) -> Source:
         )
         extra |= {"columns": order, "categories": dict(zip(order.tolist(), lists, strict=False))}
     parsed = treelite.sklearn.import_model(shown)
-    return Source(parsed, str(loss), names, **extra)
+    return Source(parsed, str(loss), names, factor=2 if loss == "exponential" else None, **extra)
