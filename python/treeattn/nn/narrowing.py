@@ -25,6 +25,7 @@ class Narrowing(Scheduled):
     select_kind: str
 
     shortlist: Tensor | None = None  # int32 [T, N, K, S]; in the `state_dict` while there is one
+    narrows = True  # whether it may have any
     _review = 0
 
     @property
@@ -84,7 +85,7 @@ class Narrowing(Scheduled):
             return 0
         if type(select) is not nn.Parameter or not select.requires_grad or select.is_meta:
             return 0
-        if select.shape[:-1].numel() * self.in_features < MIN_LOGITS:
+        if not self.narrows or select.shape[:-1].numel() * self.in_features < MIN_LOGITS:
             return 0
         if self.shortlist is None and not select.softmax(-1).amax(-1).mean() >= _DECIDED:
             return 0

@@ -97,6 +97,7 @@ class Member:
             dtype=torch.float32,
             generator=self.generator,
         )
+        layer.narrows = plan.narrows
         with torch.no_grad():
             layer.leaves.mul_(plan.rates.leaves / Rates.leaves)
             layer.leaves.add_(torch.from_numpy(data.prior()) / plan.trees)

@@ -23,6 +23,7 @@ class TrainingPlan:
     leaf_bits: int
     noise: float = 0  # on a column of numbers in training, as a share of its bins
     oversample: bool = False  # rare classes
+    narrows: bool = True  # to shortlists
     members: int = 1  # layers of this shape, which train apart
     steps: int = 0
     batch: int = 256

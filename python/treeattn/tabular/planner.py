@@ -32,7 +32,7 @@ _SMALL_ROWS = 6000  # a smaller table gets less, in proportion
 _POLISH_SHARE, _MIN_POLISH_ROWS, _MAX_POLISH_SCORES = 1 / 6, 10_000, 2**25
 
 # Steps grow with the root of the rows. These were tuned on splits of the training rows.
-_FINAL_STEPS, _PILOT_STEPS = 12, 7  # for each root
+_FINAL_STEPS, _PILOT_STEPS = 18, 7  # for each root
 _MIN_FINAL_STEPS, _PILOT_STEP_RANGE = 300, (100, 700)
 _GROWN_STEPS = 2.5  # a forest that is worth growing is worth this many times the steps
 _ROWS_PER_NODE = 4  # with fewer, a forest memorises
@@ -107,14 +107,16 @@ class Planner:
     def pilot(
         self, projected: bool, nodes: int, noise: float, oversample: bool = False
     ) -> TrainingPlan:
-        """A short run of a small forest."""
+        """A short run of a small forest. Shortlists would come too early, and skew comparisons."""
         plan = self._within_budget(
             projected, min(nodes, max(len(self.data) // _ROWS_PER_NODE, _MIN_NODES))
         )
         steps = np.clip(_PILOT_STEPS * math.sqrt(len(self.data)), *_PILOT_STEP_RANGE) * min(
             self.effort, 1
         )
-        return self._scheduled(replace(plan, noise=noise, oversample=oversample, sweeps=1), steps)
+        return self._scheduled(
+            replace(plan, noise=noise, oversample=oversample, sweeps=1, narrows=False), steps
+        )
 
     def _shape(self, projected: bool, nodes: int, thrifty: bool = False) -> TrainingPlan:
         """`thrifty` says that the budget binds, so that more trees are worth coarser leaves."""
