@@ -19,8 +19,9 @@ class Code:
         return "\n\n".join(self.parts.values())
 
     def define(self, name: str, text: str) -> str:
-        """Adds a definition, unless there is one of that name."""
-        self.parts.setdefault(name, text)
+        """Adds a definition, unless it is there already."""
+        if self.parts.setdefault(name, text) != text:
+            raise AssertionError(f"two definitions in C have the name {name}")
         return f"@{name}"
 
     def function(

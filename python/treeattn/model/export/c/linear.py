@@ -24,7 +24,7 @@ def levels(code: Code, name: str, linear: Linear, values: Values, columns: np.nd
     offset = code.table(f"{name}_offset", linear.offset, "int32_t")
     clamp = code.define("clamp", _CLAMP)
     if values.kind in _NARROW and np.isin(linear.exponent, range(15)).all():  # cannot overflow
-        scale = code.table(f"{name}_scale", 1 << linear.exponent.astype(np.int64))
+        scale = code.table(f"{name}_factor", 1 << linear.exponent.astype(np.int64))
         steps = f"key * {scale('i')}"
     else:
         steps = f"{values.steps(code)}(key, {code.table(f'{name}_exponent', linear.exponent)('i')})"
