@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,8 @@ def hold_out_stretches(
         return Holdout(random.permutation(indices), indices[:0], TOO_FEW)
     phrase = f"{held.sum():,} windows in long stretches, which share no samples with the others"
     parts = [random.permutation(indices[part]) for part in (train, held, beside)]
-    return Holdout(parts[0], parts[1], phrase, parts[2])
+    again = partial(hold_out_stretches, X, indices, classes, random)
+    return Holdout(parts[0], parts[1], phrase, parts[2], again=again)
 
 
 def overlaps(X: np.ndarray) -> tuple[Indices, sparse.csr_array]:

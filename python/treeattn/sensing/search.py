@@ -28,6 +28,8 @@ _CLOSE = 1.1  # an error up to this many times the least may be chance
 # A design's error counts times this power of its instructions, so ten times as many must cut it by
 # a tenth. Designs fail on different subjects, so where few groups are held out it takes a third.
 _THRIFT, _FEW_GROUPS = (1 / 24, 1 / 6), 10
+# There, and on few rows, designs within a factor of the best are judged on further splits too.
+_FEW_ROWS, _NEAR, _MORE_SPLITS = 300, 1.5, 2
 _SOLVED = 2e-3  # a share of the prior's error, below which errors count as equal
 
 # Work, in nanoseconds of one core with AVX2.
@@ -72,7 +74,9 @@ class Search:
     ) -> None:
         self.problem, self.data, self.valid = problem, data, valid
         self.train = data[: len(split.train)]
-        self.thrift = _THRIFT[split.groups is not None and split.groups < _FEW_GROUPS]
+        few_groups = split.groups is not None and split.groups < _FEW_GROUPS
+        self.thrift = _THRIFT[few_groups]
+        self.again = split.again if few_groups or len(valid) < _FEW_ROWS else None
         self.budget, self.settings = budget, settings
         self.learner = Learner(problem, self.train, settings.device)
         self.largest = cache(self.learner.largest)
@@ -105,12 +109,19 @@ class Search:
             for plan in plans
             if plan
         ]
-        return min(
-            trials,
-            key=lambda t: (
-                (t.valid.error + self.solved) * self.budget.instructions(t.network) ** self.thrift
-            ),
-        )
+        prices = np.array([self.budget.instructions(t.network) ** self.thrift for t in trials])
+        costs = np.array([t.valid.error + self.solved for t in trials]) * prices
+        for _ in range(_MORE_SPLITS):
+            near = np.flatnonzero(costs < _NEAR * costs.min())
+            if self.again is None or len(near) < 2:
+                break
+            if not len((split := self.again()).valid):
+                continue
+            train, valid = (replace(self.data, indices=i) for i in (split.train, split.valid))
+            trials, prices, costs = [trials[at] for at in near], prices[near], costs[near]
+            errors = [self._pilot(t.plan, train, valid).valid.error for t in trials]
+            costs += (np.array(errors) + self.solved) * prices
+        return trials[costs.argmin()]
 
     def _best_distortions(self, best: _Trial) -> _Trial:
         """They slow learning, which costs a short run more than a long one."""
@@ -157,12 +168,15 @@ class Search:
         steps = max(min(work / each, passes * len(self.data) / BATCH), _MIN_STEPS)
         return replace(plan, steps=math.ceil(steps * self.settings.effort))
 
-    def _pilot(self, plan: Plan) -> _Trial:
+    def _pilot(
+        self, plan: Plan, train: Dataset | None = None, held: Dataset | None = None
+    ) -> _Trial:
+        train, held = train or self.train, held or self.valid
         work = _PILOT_WORK * self.scaling**0.5 / max(self.settings.effort, 1) ** 0.5
         plan = self._scheduled(plan, work, _PILOT_PASSES)
-        network, _ = self._trained(plan, self.train, f"trying {plan.design.name}")
-        valid = evaluate(network, self.valid)
-        gap = valid.error - evaluate(network, self.train[: len(self.valid)]).error
+        network, _ = self._trained(plan, train, f"trying {plan.design.name}")
+        valid = evaluate(network, held)
+        gap = valid.error - evaluate(network, train[: len(held)]).error
         return _Trial(plan, network, valid, max(gap, 0))
 
     def _trained(self, plan: Plan, data: Dataset, label: str) -> tuple[Network, list[float]]:

@@ -1,6 +1,8 @@
 """Which rows are held out for validation."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,23 +21,27 @@ class Holdout:
     phrase: str  # what the validation score is measured on
     beside: Indices = field(default_factory=lambda: np.arange(0))  # too like `valid` to train on
     groups: int | None = None  # how many are held out
+    again: Callable[[], "Holdout"] | None = None  # draws another
 
 
 def hold_out(
     indices: Indices, classes: np.ndarray | None, groups: Any, random: np.random.Generator
 ) -> Holdout:
     """Whole groups if there are any, or else an equal share of each class."""
+    again = partial(hold_out, indices, classes, groups, random)
     indices = random.permutation(indices)
     share = min(SHARE, MAX_ROWS / len(indices))
     if groups is not None:
-        return _whole_groups(indices, classes, np.ravel(groups), share, random)
+        return replace(
+            _whole_groups(indices, classes, np.ravel(groups), share, random), again=again
+        )
     strata = pd.Series(0, range(len(indices))) if classes is None else pd.Series(classes[indices])
     ranks = strata.groupby(strata).cumcount().to_numpy()
     held = np.floor((ranks + 1) * share) > np.floor(ranks * share)  # never a class's first rows
     if len(indices) < MIN_TABLE or not held.any():
         return Holdout(indices, indices[:0], TOO_FEW)
     phrase = f"{held.sum():,} random rows"
-    return Holdout(indices[~held], indices[held], phrase)
+    return Holdout(indices[~held], indices[held], phrase, again=again)
 
 
 def _whole_groups(
