@@ -31,7 +31,8 @@ def frame(tmp_path, monkeypatch):
 def test_from_a_table_to_predictions_rules_pictures_and_a_header(cli, frame, tool):
     done = cli("fit t.csv -o m.tam --effort 0.3 --max-bytes 200 --history h.png")
     model = Model.load("m.tam")
-    task, score, wrote, costs, following = done.out.splitlines()
+    task, score, design, wrote, costs, following = done.out.splitlines()
+    assert design.startswith("chose ")
     assert costs == f"as a header: {model.costs()}"
     assert task == "classification of 'kind' into 2 classes"
     assert score.startswith("validation accuracy ")

@@ -81,7 +81,7 @@ def test_column_names_are_checked(kind):
 
 def test_a_pipeline_is_searched_and_passes_weights_on():
     pipeline = make_pipeline(StandardScaler(), quick())
-    grid = GridSearchCV(pipeline, {"treeattentionclassifier__max_bytes": [55, 400]}, cv=2)
+    grid = GridSearchCV(pipeline, {"treeattentionclassifier__max_bytes": [36, 400]}, cv=2)
     grid.fit(X, TARGETS["five classes"][1], treeattentionclassifier__sample_weight=1 + Y)
     assert grid.best_params_ == {"treeattentionclassifier__max_bytes": 400}
     assert grid.best_score_ > 0.6

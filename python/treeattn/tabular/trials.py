@@ -178,7 +178,7 @@ def _bulk(sample: Dataset) -> Bulk | None:
 
 def _with_unseen_classes(valid: Dataset, train: Dataset) -> Dataset:
     """A class that is too rare to be held out is judged on one of its training rows."""
-    if valid.task != Task.CLASSES or valid.all_rows is not train.all_rows:
+    if valid.all_targets.ndim > 1 or valid.all_rows is not train.all_rows:
         return valid
     classes, firsts = np.unique(train.target, return_index=True)
     unseen = train.indices[firsts[~np.isin(classes, valid.target)]]
